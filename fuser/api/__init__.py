@@ -25,6 +25,7 @@ def compile(
     freeze: bool = False,
     precision: str | None = None,
     libraries: bool = True,
+    dynamic: bool = True,
 ) -> Compiled:
     """Compiles a module, a function, an `ExportedProgram`, a `Program` or the path of one.
 
@@ -33,8 +34,9 @@ def compile(
     the weights, which `refresh()` renews. `precision` is "tf32" or "fp16" for fp32 products in
     those types, or "fp8" for large matmuls in e4m3 as well, which needs frozen weights.
     `libraries=False` keeps the tuner from choosing cuBLAS, cuDNN or SDPA over a generated kernel.
+    `dynamic=False` compiles and tunes for each new size, where the default reuses what it has.
     """
-    compiled = Compiled(source_of(model), Options(tune, freeze, precision, libraries))
+    compiled = Compiled(source_of(model), Options(tune, freeze, precision, libraries, dynamic))
     if example_inputs is not None:
         compiled.prepare(_as_call(example_inputs))
     return compiled

@@ -21,22 +21,28 @@ from fuser.runtime.schedule import Schedule
 _changing = threading.RLock()
 
 
+def weights_read(made: Specialisation, watch: Watch, snapshot: Snapshot) -> dict[str, Tensor]:
+    """The model's own tensors, and the snapshot's in place of those that are frozen."""
+    weights = made.weights(watch)
+    for name, tensor in weights.items():
+        if tensor.is_meta:
+            raise FuserError(
+                "this weight is on the meta device, so it has no values",
+                place=name,
+                remedy="Load the model's weights. `fuser.explain` plans without them.",
+            )
+        if name in made.frozen:
+            place = made.place(name, watch, of_file=snapshot.of_file)
+            weights[name] = snapshot.of(place, tensor, made.backend.device)
+    return weights
+
+
 class Bound:
     """Make it inside the backend's `building()`."""
 
     def __init__(self, made: Specialisation, watch: Watch, snapshot: Snapshot) -> None:
         self.made, self.addresses, self.last_used = made, made.addresses(watch), 0
-        device, self.weights = made.backend.device, made.weights(watch)
-        for name, tensor in self.weights.items():
-            if tensor.is_meta:
-                raise FuserError(
-                    "this weight is on the meta device, so it has no values",
-                    place=name,
-                    remedy="Load the model's weights. `fuser.explain` plans without them.",
-                )
-            if name in made.frozen:
-                place = made.place(name, watch, of_file=snapshot.of_file)
-                self.weights[name] = snapshot.of(place, tensor, device)
+        device, self.weights = made.backend.device, weights_read(made, watch, snapshot)
         # A model may move a tensor to its device at each call, and then so does its plan.
         strays = {n: strided_copy(t, device) for n, t in self.weights.items() if t.device != device}
         self._moves = [(memory_of(copy), memory_of(self.weights[n])) for n, copy in strays.items()]

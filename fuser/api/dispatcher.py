@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuser.api.bound import Bound
+from fuser.api.bound import Bound, weights_read
 from fuser.api.description import Unwatched
 from fuser.api.options import Options
 from fuser.api.signature import call_signature
@@ -95,6 +95,16 @@ class Dispatcher(Unwatched):
                     self._bind(key)
                     self._trim()
 
+    def present_plans(self) -> list[tuple[Specialisation, dict[str, Tensor]]]:
+        """The plans for the model as it now is, oldest first, with the weights that each reads."""
+        with _exclusively():
+            watch = self._watched()
+            return [
+                (made, weights_read(made, watch, self._snapshot))
+                for (_, description), made in self._made.items()
+                if description == watch.description
+            ]
+
     def _turn_to(self, bound: Bound) -> None:
         previous, self._latest = self._latest, bound
         bound.last_used, self.latest_plan = next(_ticks), bound.made.plan
@@ -125,12 +135,13 @@ class Dispatcher(Unwatched):
         key = signature, watch.description
         plan = functools.partial(self._options.schedule, self._source, capture, backend.target)
         frozen = self._options.frozen(self._source, capture)
-        made = Specialisation(capture, plan(), backend, watch, frozen)
-        if backend.target.is_gpu:
+        tuned = self._source.tuned_schedule(capture, backend)
+        made = Specialisation(call, capture, tuned or plan(), backend, watch, frozen)
+        if not backend.target.is_gpu:
+            _say_once_that_the_cpu_is_for_checking()
+        elif not tuned:
             with backend.building():
                 self._bound[key] = self._tuned(made, plan, watch, tensors)
-        else:
-            _say_once_that_the_cpu_is_for_checking()
         self._made[key] = made
         return key
 

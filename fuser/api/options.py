@@ -22,6 +22,7 @@ class Options:
     freeze: bool
     precision: str | None
     libraries: bool = True
+    dynamic: bool = True
 
     def __post_init__(self) -> None:
         for name, allowed in (("tune", tuple(EFFORTS)), ("precision", _PRECISIONS)):

@@ -14,6 +14,8 @@ from fuser.errors import FuserError
 from fuser.frontends import aten
 from fuser.frontends.capture import Capture
 from fuser.frontends.program import Program
+from fuser.runtime.backend import Backend
+from fuser.runtime.schedule import Schedule
 
 Call = tuple[tuple, dict[str, Any]]
 
@@ -22,6 +24,8 @@ class Source(ABC):
     is_file: bool
     # What has to be watched for changes between calls.
     model: Any = None
+    # Whether it can be captured at sizes that no call has had.
+    is_resizable = True
 
     @abstractmethod
     def capture(self, call: Call | None) -> Capture:
@@ -34,6 +38,10 @@ class Source(ABC):
     def accepted(self, call: Call) -> Call:
         """The call as `capture` takes it."""
         return call
+
+    def tuned_schedule(self, capture: Capture, backend: Backend) -> Schedule | None:
+        """A schedule that needs no tuning, if the source brings one for this device."""
+        return None
 
 
 class _Model(Source):

@@ -2,8 +2,11 @@
 
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from fuser.api.sources import Call
 from fuser.api.watch import Watch
 from fuser.frontends.capture import Capture
 from fuser.report.plan import Plan
@@ -15,8 +18,16 @@ class Specialisation:
     """It holds no memory on the device, and none of the weights that a `Watch` can find."""
 
     def __init__(
-        self, capture: Capture, schedule: Schedule, backend: Backend, watch: Watch, frozen: set[str]
+        self,
+        call: Call,
+        capture: Capture,
+        schedule: Schedule,
+        backend: Backend,
+        watch: Watch,
+        frozen: set[str],
     ) -> None:
+        # The call that it was made for, with tensors that have no memory.
+        self.call: Call = pytree.tree_map_only(Tensor, _without_memory, call)
         self.plan, self.backend, self.frozen = Plan(schedule), backend, frozen
         self.graph, self.result_strides = capture.graph, capture.result_strides
         self.rebuild = capture.rebuild
@@ -39,3 +50,7 @@ class Specialisation:
         if name in self.numbers:
             return watch.paths[self.numbers[name]]
         return name if of_file else self.unwatched[name]
+
+
+def _without_memory(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -75,6 +75,7 @@ class Schedule:
     # The weights that freezing computes, each with its expression in the model's own.
     derived: Mapping[Weight, Node]
     precision: Precision
+    choices: Choices
     # Whether each launch may start before the last has ended. Only the tuner sets this.
     overlapped: bool = False
 
@@ -154,4 +155,6 @@ def make_schedule(
         return replace(first[signature], bundle=bundle)
 
     steps = tuple(map(step, bundles))
-    return Schedule(graph, target, steps, partition.layout, partition.held, derived, precision)
+    return Schedule(
+        graph, target, steps, partition.layout, partition.held, derived, precision, choices
+    )

@@ -12,20 +12,15 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "README.md",
-        "docs/python-api.md",
-        "docs/architecture.md",
-        "docs/arithmetic.md",
-        "docs/precision.md",
-    ],
-)
-def test_the_examples_run_and_print_what_is_shown(name, capsys):
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def test_the_examples_run_and_print_what_is_shown(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(name, "python")), {})
     printed = capsys.readouterr().out
-    assert blocks(name, "python") and all(shown in printed for shown in blocks(name, "text"))
+    assert [shown for shown in blocks(name, "text") if shown not in printed] == []
 
 
 def test_the_list_of_ops_is_current():
