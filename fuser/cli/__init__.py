@@ -74,6 +74,9 @@ def explain(
         str, typer.Option(metavar="T", help="sm80, sm89, sm90, sm100, gfx942 or gfx950.")
     ] = "sm90",
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="F", help="Write a page of the groups and their kernels.")
+    ] = None,
     build: Annotated[
         bool, typer.Option("--build", help="Compile every kernel for the target.")
     ] = False,
@@ -95,7 +98,7 @@ def explain(
         from fuser.cli.explaining import explain_program
 
         request = Request(file, inputs, weights, entry, partial, precision, tune)
-        explain_program(request, target, as_json=as_json, build=build, dump=dump)
+        explain_program(request, target, as_json=as_json, html=html, build=build, dump=dump)
 
 
 @app.command()

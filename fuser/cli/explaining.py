@@ -10,7 +10,13 @@ from fuser.cli.subjects import open_subjects
 
 
 def explain_program(
-    request: Request, target: str, *, as_json: bool, build: bool, dump: Path | None
+    request: Request,
+    target: str,
+    *,
+    as_json: bool,
+    html: Path | None,
+    build: bool,
+    dump: Path | None,
 ) -> None:
     (subject,) = open_subjects(request)
     inputs = load_inputs(request.inputs, subject.arguments) if request.inputs else None
@@ -21,6 +27,9 @@ def explain_program(
         for name, source in plan.sources().items():
             (dump / f"{name}.py").write_text(source, encoding="utf-8")
         notify(f"wrote {described['unique_kernels']} kernels to {dump}")
+    if html:
+        html.write_text(plan.to_html(), encoding="utf-8")
+        notify(f"wrote {html}")
     if not as_json:
         print(plan, flush=True)
     if build:
