@@ -28,7 +28,7 @@ def explain_program(
             (dump / f"{name}.py").write_text(source, encoding="utf-8")
         notify(f"wrote {described['unique_kernels']} kernels to {dump}")
     if html:
-        html.write_text(plan.to_html(), encoding="utf-8")
+        html.write_text(plan.to_html(request.file.name), encoding="utf-8")
         notify(f"wrote {html}")
     if not as_json:
         print(plan, flush=True)
