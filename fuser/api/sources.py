@@ -39,6 +39,9 @@ class Source(ABC):
         """The call as `capture` takes it."""
         return call
 
+    def move_to(self, device: torch.device) -> None:  # noqa: B027
+        """Tells a source that owns its weights where the next capture will run."""
+
     def tuned_schedule(self, capture: Capture, backend: Backend) -> Schedule | None:
         """A schedule that needs no tuning, if the source brings one for this device."""
         return None

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -14,32 +13,13 @@ from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
 from fuser.frontends.aten.memory import Value, dense_strides
+from fuser.frontends.fallbacks import Autocast, Home, OpCall, Operand, leaves
+from fuser.frontends.fallbacks import ambient_autocast as ambient_autocast
 from fuser.ir.nodes import Node, Opaque, TorchCall
 
-# The type that autocast narrows to, for each kind of device on which it is on.
-Autocast = Mapping[str, torch.dtype]
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 # The norms update these in training, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
-
-
-def ambient_autocast() -> Autocast:
-    return {d: torch.get_autocast_dtype(d) for d in _AUTOCAST_KEYS if torch.is_autocast_enabled(d)}
-
-
-@contextmanager
-def autocasting(state: Autocast) -> Iterator[None]:
-    with ExitStack() as stack:
-        for device in {*state, *ambient_autocast()}:
-            enabled = device in state
-            stack.enter_context(torch.autocast(device, state.get(device), enabled, False))
-        yield
-
-
-def leaves(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in leaves(item)]
-    return [value]
 
 
 @cache
@@ -86,7 +66,11 @@ class Call:
         )
 
     def with_operands(self, operands: Sequence[Any]) -> dict[str, Any]:
-        return _filled(self.arguments, Value, operands)
+        remaining = iter(operands)
+        return {
+            name: map_aggregate(value, lambda x: next(remaining) if isinstance(x, Value) else x)
+            for name, value in self.arguments.items()
+        }
 
     def out_of_place(self) -> Call | None:
         """The call that returns what this one writes, or views what this one reshapes in place."""
@@ -99,36 +83,16 @@ class Call:
 
     def as_function(self, implementation: Callable[..., Any]) -> Callable[..., list[Any]]:
         """From tensors for the operands to the flat results, then the new values of `changed`."""
-        template = self.with_operands([_Hole()] * len(self.operands))
-        keywords = {p.name for p in self.op._schema.arguments if p.kwarg_only}
-        changed = [self.operands.index(value) for value in self.changed]
-        autocast, returns = self.autocast, bool(self.op._schema.returns)
-
-        def function(*tensors: Tensor) -> list[Any]:
-            tensors = tuple(t.clone() if n in changed else t for n, t in enumerate(tensors))
-            arguments = _filled(template, _Hole, tensors)
-            with autocasting(autocast):
-                result = implementation(
-                    *(value for name, value in arguments.items() if name not in keywords),
-                    **{name: value for name, value in arguments.items() if name in keywords},
-                )
-            return [*(leaves(result) if returns else []), *(tensors[n] for n in changed)]
-
-        return function
+        call = self._as_data()
+        return lambda *tensors: call.results(implementation, *tensors)
 
     def as_opaque(
         self, reason: str, examples: Sequence[Tensor | None], device: torch.device
     ) -> list[Node | None]:
         """A node for each of `as_function`'s results that has an example."""
-        function = self.as_function(self.op)
-        homes = [(dense_strides(v.example), v.example.device) for v in self.operands]
-        kept = [n for n, example in enumerate(examples) if example is not None]
-
-        def run(*tensors: Tensor) -> list[Tensor]:
-            # Views, random ops and custom kernels all depend on how their operands lie.
-            results = function(*(_laid_out(t, *at) for t, at in zip(tensors, homes, strict=True)))
-            return [results[n].resolve_conj().resolve_neg().to(device) for n in kept]
-
+        homes = tuple(Home(dense_strides(v.example), v.example.device) for v in self.operands)
+        kept = tuple(n for n, example in enumerate(examples) if example is not None)
+        run = replace(self._as_data(), kept=kept, homes=homes, device=device)
         call = TorchCall(self.name, reason, run)
         operands = tuple(value.read() for value in self.operands)
         return [
@@ -144,23 +108,10 @@ class Call:
             for n, example in enumerate(examples)
         ]
 
-
-class _Hole:
-    """The place of an operand among a call's arguments."""
-
-
-def _filled(arguments: Mapping[str, Any], kind: type, items: Sequence[Any]) -> dict[str, Any]:
-    remaining = iter(items)
-    return {
-        name: map_aggregate(value, lambda leaf: next(remaining) if isinstance(leaf, kind) else leaf)
-        for name, value in arguments.items()
-    }
-
-
-def _laid_out(tensor: Tensor, strides: Sequence[int], device: torch.device) -> Tensor:
-    if tensor.stride() == strides and tensor.device == device:
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides, device=device).copy_(tensor)
+    def _as_data(self) -> OpCall:
+        arguments = self.with_operands([Operand(n) for n in range(len(self.operands))])
+        changed = tuple(map(self.operands.index, self.changed))
+        return OpCall(self.op, arguments, changed=changed, autocast=self.autocast)
 
 
 @cache

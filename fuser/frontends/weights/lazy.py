@@ -65,7 +65,7 @@ class LazyWeights(Mapping[str, Tensor]):
             raise FuserError(
                 f"it is stored as {stored}, but the program needs {format_type(weight)}"
             )
-        return tensor
+        return tensor.contiguous()
 
 
 def _report(faults: Mapping[str, list[Weight]]) -> FuserError:

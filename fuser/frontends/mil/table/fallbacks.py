@@ -1,28 +1,34 @@
 """Sorting and the LSTM, which run in PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch._ops import OpOverload
 
 from fuser.errors import FuserError
+from fuser.frontends.fallbacks import OpCall, Operand
 from fuser.frontends.mil.table.registry import axis_of, chosen, lowers, require
+from fuser.frontends.mil.torch_ops import ACTIVATIONS, mil_argsort, mil_lstm, mil_topk
 from fuser.ir import ops
 from fuser.ir.index import Shape
 from fuser.ir.nodes import Node, Opaque, TorchCall
 from fuser.ir.scalar import compute_type
 
 _SORTS = "it sorts, and there is no template for that"
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "relu": torch.relu,
-}
 
 
 def _results(
-    call: TorchCall, operands: Sequence[Node], *types: tuple[Shape, torch.dtype]
+    op: OpOverload,
+    reason: str,
+    operands: Sequence[Node],
+    settings: Sequence[Any],
+    *types: tuple[Shape, torch.dtype],
 ) -> list[Node]:
+    values = (*map(Operand, range(len(operands))), *settings)
+    arguments = {p.name: value for p, value in zip(op._schema.arguments, values, strict=True)}
+    run = OpCall(op, arguments, kept=tuple(range(len(types))))
+    call = TorchCall(op.overloadpacket.__name__.removeprefix("mil_"), reason, run)
     return [
         Opaque(shape=shape, dtype=dtype, operands=tuple(operands), call=call, position=position)
         for position, (shape, dtype) in enumerate(types)
@@ -31,12 +37,8 @@ def _results(
 
 @lowers("argsort")
 def argsort(x: Node, axis: int = -1, ascending: bool = False) -> list[Node]:
-    axis = axis_of(x.rank, axis)
-
-    def run(values: Tensor) -> list[Tensor]:
-        return [values.argsort(dim=axis, descending=not ascending, stable=True).int()]
-
-    return _results(TorchCall("argsort", _SORTS, run), [x], (x.shape, torch.int32))
+    settings = axis_of(x.rank, axis), ascending
+    return _results(mil_argsort, _SORTS, [x], settings, (x.shape, torch.int32))
 
 
 @lowers("topk")
@@ -53,14 +55,9 @@ def topk(
     axis = axis_of(x.rank, axis)
     require(0 <= k <= x.shape[axis], f"there are not {k} elements to take")
     dtype = chosen(output_indices_dtype, {"int32": torch.int32, "uint16": torch.uint16})
-
-    def run(values: Tensor) -> list[Tensor]:
-        top, positions = values.topk(k, axis, largest=not ascending)
-        return [top, positions.int()]
-
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
-    call = TorchCall("topk", _SORTS, run)
-    top, positions = _results(call, [x], (shape, x.dtype), (shape, torch.int32))
+    types = (shape, x.dtype), (shape, torch.int32)
+    top, positions = _results(mil_topk, _SORTS, [x], (k, axis, ascending), *types)
     return [top, ops.cast(positions, dtype)] if return_indices else [top]
 
 
@@ -88,7 +85,9 @@ def lstm(
         direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     )
     names = (recurrent_activation, cell_activation, activation)
-    cell = _Cell(*(chosen(name, _ACTIVATIONS) for name in names), clip=clip)
+    for name in names:
+        chosen(name, ACTIVATIONS)
+    cell = (*names, clip)
     (length, batch, _), hidden = x.shape, weight_hh.shape[-1]
     states = {initial_h.shape, initial_c.shape}
     require(length and states == {(batch, len(passes) * hidden)}, "its states do not fit its input")
@@ -106,29 +105,8 @@ def lstm(
     return [ops.concat(parts, -1) for parts in zip(*results, strict=True)]
 
 
-class _Cell:
-    """The recurrence. Its gates are ordered input, forget, output, cell."""
-
-    def __init__(self, *activations: Callable[[Tensor], Tensor], clip: float | None) -> None:
-        self.gate, self.candidate, self.output = activations
-        self.clip = clip
-
-    def __call__(self, driven: Tensor, *operands: Tensor) -> list[Tensor]:
-        h, c, weight, peepholes = (operand.to(driven.dtype) for operand in operands)
-        to_input, to_forget, to_output = peepholes.chunk(3)
-        sequence = []
-        for step in driven:
-            i, f, o, z = torch.addmm(step, h, weight.T).chunk(4, 1)
-            c = self.gate(f + to_forget * c) * c + self.gate(i + to_input * c) * self.candidate(z)
-            if self.clip is not None:
-                c = c.clamp(-self.clip, self.clip)
-            h = self.gate(o + to_output * c) * self.output(c)
-            sequence.append(h)
-        return [result.to(operands[0].dtype) for result in (torch.stack(sequence), h, c)]
-
-
 def _one_pass(
-    cell: _Cell,
+    cell: Sequence[Any],
     x: Node,
     h: Node,
     c: Node,
@@ -147,7 +125,7 @@ def _one_pass(
     driven = ops.matmul(x, ops.transpose(ops.cast(from_input, x.dtype)), dtype=wide)
     if bias is not None:
         driven = ops.add(driven, ops.broadcast(ops.cast(bias, wide), driven.shape))
-    call = TorchCall("lstm", "each of its steps needs the one before", cell)
     shapes = ((x.shape[0], *h.shape), h.shape, h.shape)
     operands = [driven, h, c, from_hidden, peepholes]
-    return _results(call, operands, *((shape, h.dtype) for shape in shapes))
+    reason = "each of its steps needs the one before"
+    return _results(mil_lstm, reason, operands, cell, *((shape, h.dtype) for shape in shapes))
