@@ -25,6 +25,8 @@ class ModelState:
         for argument in arguments:
             if isinstance(argument, nn.Module):
                 self._search(argument, "argument", 0)
+            elif isinstance(argument, Tensor):
+                _require_local(argument, "an argument")
 
     def _search(self, value: Any, path: str, depth: int) -> None:
         if id(value) in self.names:
@@ -41,6 +43,7 @@ class ModelState:
                 self._search(item, joined(path, name), depth - 1)
 
     def _name_tensor(self, tensor: Tensor, path: str) -> None:
+        _require_local(tensor, path)
         if id(tensor) not in self.names:
             self.names[id(tensor)] = path
             self.tensors.append(tensor)
@@ -61,6 +64,16 @@ class ModelState:
 
 def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
+
+
+def _require_local(tensor: Tensor, path: str) -> None:
+    if type(tensor).__name__ == "DTensor":  # importing the class takes a second
+        raise FuserError(
+            "fuser cannot trace a DTensor, as `parallelize_module` and `fully_shard` make",
+            place=path,
+            remedy="Keep each rank's shard in a plain tensor, and call torch.distributed's "
+            "collectives on it.",
+        )
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
