@@ -14,6 +14,7 @@ from rich.text import Text
 from fuser.errors import FuserError
 from fuser.ir.nodes import Constant, Weight, short_name
 from fuser.ir.printer import format_type
+from fuser.report.plan_page import plan_page
 from fuser.runtime.compiler import Compiler
 from fuser.runtime.libraries.splitting import Split
 from fuser.runtime.schedule import Fallback, Generated, Schedule, Step
@@ -58,6 +59,10 @@ class Plan:
             "groups": [_described(number, step) for number, step in enumerate(schedule.steps)],
             "fallbacks": [{"op": call.name, "reason": call.reason} for call in calls],
         }
+
+    def to_html(self, title: str = "") -> str:
+        """One page, which needs no network: the data flow, and each group's ops and source."""
+        return plan_page(self.schedule, self.to_dict(), title)
 
     def sources(self) -> dict[str, str]:
         """The Triton source of each distinct kernel, under a name that can be a file's."""

@@ -1,0 +1,3 @@
+from tests.browser import browser, opened
+
+__all__ = ["browser", "opened"]
