@@ -22,8 +22,8 @@ def test_a_concatenation_written_in_place_comes_from_all_its_writers():
     assert list(flow.pred[result]) == list(schedule.steps)
 
 
-def test_an_unused_input_and_a_returned_one_are_both_shown():
-    schedule, flow = flow_of(lambda x, unused: x, (4,), (4,))
+def test_an_unused_input_and_a_result_that_is_only_a_view_are_both_shown():
+    schedule, flow = flow_of(lambda x, unused: x[1:], (4,), (4,))
     x, unused = schedule.graph.inputs
     assert [type(reader) for reader in flow.succ[x]] == [Result] and not flow.succ[unused]
 

@@ -132,7 +132,7 @@ def test_the_name_of_a_programs_file_stays_text(opened, tmp_path):
 
 
 def test_a_plan_with_no_groups_has_a_page(opened):
-    page = opened(fuser.explain(lambda x: x, (torch.empty(2),)).to_html())
+    page = opened(fuser.explain(lambda x: x[1:], (torch.empty(2),)).to_html())
     assert ids(page.locator(".box")) == ["input_0", "result_0"]
 
 
