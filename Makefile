@@ -5,6 +5,17 @@ INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest
 # How many processes the tests run in.
 JOBS ?= 2
+# GPU tests time nothing, so they can share the card. Half the cores are left for compiling.
+GPU_JOBS ?= $(shell cores=$$(nproc); echo $$((cores > 16 ? 8 : (cores + 1) / 2)))
+
+# pip's arguments for PyTorch. A GPU's build brings the Triton that it was made for.
+ifneq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
+TORCH ?= 'torch>=2.11'
+else ifneq ($(wildcard /dev/kfd),)
+TORCH ?= 'torch>=2.11' --index-url https://download.pytorch.org/whl/rocm7.2
+else
+TORCH ?= torch==2.13.0
+endif
 
 .PHONY: test test-slow test-gpu lint demo
 
@@ -15,7 +26,7 @@ test-slow: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist worksteal -m slow
 
 test-gpu: $(INSTALLED)
-	$(PYTEST) -n $(JOBS) --dist worksteal -m gpu
+	OMP_NUM_THREADS=1 $(PYTEST) -n $(GPU_JOBS) --dist worksteal -m gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,10 +37,8 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
-# Without a GPU, PyTorch is pinned to the release that CI tests. With one, pip chooses it together
-# with the Triton that it was built for.
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	nvidia-smi -L >/dev/null 2>&1 || test -e /dev/kfd || $(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

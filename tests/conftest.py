@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 os.environ["FUSER_CHECK_MEMORY"] = "1"
+
+
+def pytest_sessionstart(session):
+    """A runner that has lost its GPU must not pass by skipping everything."""
+    options = session.config.option
+    asks_for_a_gpu = re.search(r"(?<!not )\bgpu\b", options.markexpr) and not options.collectonly
+    if asks_for_a_gpu and not torch.cuda.is_available():
+        pytest.exit("-m gpu needs a GPU, and PyTorch sees none", pytest.ExitCode.TESTS_FAILED)
 
 
 def pytest_collectstart():
