@@ -50,7 +50,15 @@ def test_a_gather_and_a_whole_sum_past_2_to_the_31_elements(huge):
     assert total == huge.sum(1).double().sum()
 
 
-@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if not each.large])
+@pytest.mark.parametrize(
+    "name",
+    [
+        # Tuning may take a minute for each.
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("resnet50", "bert_base")))
+        for name, each in WORKLOADS.items()
+        if not each.large
+    ],
+)
 @tf32(True)
 def test_a_thousand_replays_give_the_same_bits(name):
     model, inputs = WORKLOADS[name].build("cuda")

@@ -20,7 +20,15 @@ def memory_given_back():
 
 
 @pytest.mark.parametrize("freeze", [False, True], ids=["default", "frozen"])
-@pytest.mark.parametrize("name", WORKLOADS, ids=lambda n: "held_out-" * WORKLOADS[n].held_out + n)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name, marks=[pytest.mark.slow] * each.large, id="held_out-" * each.held_out + name
+        )
+        for name, each in WORKLOADS.items()
+    ],
+)
 def test_it_is_right_and_launches_what_its_plan_states(name, freeze):
     model, inputs = WORKLOADS[name].build("cuda")
     fast = fuser.compile(model, tune="off", freeze=freeze)
