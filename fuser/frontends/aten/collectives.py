@@ -51,7 +51,7 @@ class Collectives(TorchFunctionMode):
         """The list is left with the last token, if the block has communicated."""
         with ExitStack() as stack:
             if dist.is_available() and dist.is_initialized():
-                methods = {name: functools.partial(self._method, name) for name in _METHODS}
+                methods: dict[str, Any] = {n: functools.partial(self._method, n) for n in _METHODS}
                 methods |= {k: functools.partial(_refuse, what) for k, what in _REFUSED.items()}
                 for name in filter(vars(dist.ProcessGroup).__contains__, methods):
                     stack.enter_context(

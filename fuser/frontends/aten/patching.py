@@ -7,17 +7,22 @@ from typing import Any
 from unittest import mock
 
 
-def in_this_thread(new: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that is `new` to the present thread, and `usual` to all others."""
-    thread = threading.get_ident()
+def patched_in_this_thread(owner: Any, name: str, new: Any) -> AbstractContextManager[Any]:
+    """`new` takes the place of a function, a method or an object."""
+    usual, thread = getattr(owner, name), threading.get_ident()
 
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (new if threading.get_ident() == thread else usual)(*args, **kwargs)
+    def chosen() -> Any:
+        return new if threading.get_ident() == thread else usual
 
-    return either
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return chosen()(*args, **kwargs)
+
+    return mock.patch.object(owner, name, function if callable(usual) else _Forwarding(chosen))
 
 
-def patched_in_this_thread(
-    owner: Any, name: str, new: Callable[..., Any]
-) -> AbstractContextManager[Any]:
-    return mock.patch.object(owner, name, in_this_thread(new, getattr(owner, name)))
+class _Forwarding:
+    def __init__(self, target: Callable[[], Any]) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target(), name)

@@ -44,6 +44,12 @@ class ModelState:
 
     def _name_tensor(self, tensor: Tensor, path: str) -> None:
         _require_local(tensor, path)
+        if nn.parameter.is_lazy(tensor):
+            raise FuserError(
+                "this weight is lazy, and has no shape yet",
+                place=path,
+                remedy="Call the model once before compiling it.",
+            )
         if id(tensor) not in self.names:
             self.names[id(tensor)] = path
             self.tensors.append(tensor)
