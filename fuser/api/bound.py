@@ -1,4 +1,4 @@
-"""A specialisation with its memory: an arena, and the addresses of a model's weights."""
+"""A specialisation with its memory: a workspace, and the addresses of a model's weights."""
 
 import threading
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from fuser.report.plan import Plan
 from fuser.runtime.binding import memory_of, strided_copy
 from fuser.runtime.executable import Executable
 from fuser.runtime.schedule import Schedule
+from fuser.runtime.workspace import Workspace
 
 # A call's changes follow from the state that it read, so no other call may come between the two.
 _changing = threading.RLock()
@@ -23,7 +24,7 @@ _changing = threading.RLock()
 
 def weights_read(made: Specialisation, watch: Watch, snapshot: Snapshot) -> dict[str, Tensor]:
     """The model's own tensors, and the snapshot's in place of those that are frozen."""
-    weights = made.weights(watch)
+    weights = made.weights.tensors(watch)
     for name, tensor in weights.items():
         if tensor.is_meta:
             raise FuserError(
@@ -32,7 +33,7 @@ def weights_read(made: Specialisation, watch: Watch, snapshot: Snapshot) -> dict
                 remedy="Load the model's weights. `fuser.explain` plans without them.",
             )
         if name in made.frozen:
-            place = made.place(name, watch, of_file=snapshot.of_file)
+            place = made.weights.place(name, watch, of_file=snapshot.of_file)
             weights[name] = snapshot.of(place, tensor, made.backend.device)
     return weights
 
@@ -40,8 +41,11 @@ def weights_read(made: Specialisation, watch: Watch, snapshot: Snapshot) -> dict
 class Bound:
     """Make it inside the backend's `building()`."""
 
-    def __init__(self, made: Specialisation, watch: Watch, snapshot: Snapshot) -> None:
-        self.made, self.addresses, self.last_used = made, made.addresses(watch), 0
+    def __init__(
+        self, made: Specialisation, watch: Watch, snapshot: Snapshot, workspace: Workspace
+    ) -> None:
+        self.made, self.addresses, self.last_used = made, made.weights.addresses(watch), 0
+        self._workspace, self._derived = workspace, snapshot.derived
         device, self.weights = made.backend.device, weights_read(made, watch, snapshot)
         # A model may move a tensor to its device at each call, and then so does its plan.
         strays = {n: strided_copy(t, device) for n, t in self.weights.items() if t.device != device}
@@ -57,14 +61,14 @@ class Bound:
 
     def adopt(self, watch: Watch) -> None:
         """Follows the model into a state in which its weights lie where they did."""
-        own = self.made.weights(watch)
+        own = self.made.weights.tensors(watch)
         self._changes = Changes(self.made.writes, own) if self.made.writes else None
         self._history = History(own.values())
 
     def switch_to(self, schedule: Schedule) -> None:
         """Runs another schedule of the same capture from now on."""
         if schedule is not self.executable.schedule:
-            del self.executable  # one arena at a time
+            del self.executable  # its part of the arena is not needed
             self.executable, self.made.plan = self._executable(schedule), Plan(schedule)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
@@ -90,4 +94,5 @@ class Bound:
         return self._history.given_to(outputs, tensors) if torch.is_grad_enabled() else outputs
 
     def _executable(self, schedule: Schedule) -> Executable:
-        return Executable(schedule, self.made.backend, self.weights, self.made.result_strides)
+        backend, strides = self.made.backend, self.made.result_strides
+        return Executable(schedule, backend, self.weights, strides, self._workspace, self._derived)

@@ -29,7 +29,7 @@ def check_plan(bound: Bound, tensors: Sequence[Tensor], folder: Path | None) -> 
     arguments = [tensor.to(backend.device) for tensor in (*tensors, *bound.hidden)]
     groups = bound.made.plan.to_dict()["groups"]
     with backend.building():
-        steps = bound.executable.step_by_step(arguments, backend)
+        steps = bound.executable.step_by_step(arguments)
         for described, (step, values) in zip(groups, steps, strict=True):
             if not isinstance(step, Generated):
                 continue

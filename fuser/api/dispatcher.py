@@ -12,33 +12,34 @@ import torch
 from torch import Tensor, nn
 
 from fuser.api.bound import Bound, weights_read
+from fuser.api.catalogue import Catalogue, Key
 from fuser.api.description import Unwatched
 from fuser.api.options import Options
+from fuser.api.resizer import Resizer, without_sizes
 from fuser.api.signature import call_signature
 from fuser.api.snapshot import Snapshot
 from fuser.api.sources import Call, Source, common_device
 from fuser.api.specialisation import Specialisation
 from fuser.api.watch import Watch
+from fuser.errors import FuserError
 from fuser.fusion.choices import Choices
 from fuser.report.plan import Plan
 from fuser.runtime.backend import Backend
 from fuser.runtime.gpu import Gpu
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.schedule import Schedule
+from fuser.runtime.workspace import Workspace
 from fuser.targets import target_of
 from fuser.tuning.clock import device_time_us, gpu_clock
 from fuser.tuning.replays import Replay, ReplayTuner
 from fuser.tuning.tuner import Tuner
 
-# Past these, the least recently used goes. A plan that has lost only its arena compiles nothing.
-MOST_PLANS, MOST_ARENAS = 256, 16
+# Past this, the least recently used plan loses its recorded graph and its hold on the weights.
+MOST_BOUND = 32
 
 # `torch.export` swaps a module's tensors for fakes while it traces, and is not thread-safe.
 _compiling = threading.RLock()
 _ticks = itertools.count(1)
-
-# A call's signature, and the description of the model's state.
-_Key = tuple[Hashable, Hashable]
 
 
 class Dispatcher(Unwatched):
@@ -47,15 +48,21 @@ class Dispatcher(Unwatched):
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._options = source, options
         self._snapshot = Snapshot(of_file=source.is_file)
-        self._backends: dict[torch.device, Backend] = {}
-        self._made: dict[_Key, Specialisation] = {}
+        self._catalogue = Catalogue()
+        self._devices: dict[torch.device, tuple[Backend, Workspace]] = {}
         # For the state that tracing left the model in, the state that it found.
         self._traced: dict[Hashable, Hashable] = {}
-        self._bound: dict[_Key, Bound] = {}
+        self._bound: dict[Key, Bound] = {}
         # The state last seen, with its plans by signature. Threads read the pair without a lock.
         self._current: tuple[Watch, dict[Hashable, Bound]] | None = None
         self._latest: Bound | None = None
         self.latest_plan: Plan | None = None
+
+    def sibling(self, source: Source) -> "Dispatcher":
+        """For a model of the same kind, with its own weights and this one's plans and arena."""
+        other = Dispatcher(source, self._options)
+        other._catalogue, other._devices = self._catalogue, self._devices
+        return other
 
     def __call__(self, call: Call, home: torch.device | None) -> Any:
         tensors, signature = call_signature(*call)
@@ -77,10 +84,11 @@ class Dispatcher(Unwatched):
     def prepared(self, call: Call, home: torch.device | None) -> Bound:
         tensors, signature = call_signature(*call)
         with _exclusively():
-            key: _Key = (signature, home), self._watched().description
-            if key not in self._made:
-                key = self._compile(call, tensors, key[0], self._backend(tensors, home))
-            bound = self._bind(key)
+            key: Key = (signature, home), self._watched().description
+            made = self._catalogue.plan(key) or (key in self._bound and self._bound[key].made)
+            if not made:
+                key, made = self._made(call, key[0], self._backend(tensors, home))
+            bound = self._bind(key, made)
             self._turn_to(bound)
             self._trim()
             return bound
@@ -91,19 +99,20 @@ class Dispatcher(Unwatched):
             if self._options.freeze and not self._source.is_file:
                 self._release(list(self._bound))
                 self._snapshot.clear()
-                for key in [key for key in self._made if key[1] == description]:
-                    self._bind(key)
+                for key, made in self._present(description).items():
+                    self._bind(key, made)
                     self._trim()
 
     def present_plans(self) -> list[tuple[Specialisation, dict[str, Tensor]]]:
         """The plans for the model as it now is, oldest first, with the weights that each reads."""
         with _exclusively():
             watch = self._watched()
-            return [
-                (made, weights_read(made, watch, self._snapshot))
-                for (_, description), made in self._made.items()
-                if description == watch.description
-            ]
+            plans = self._present(watch.description).values()
+            return [(made, weights_read(made, watch, self._snapshot)) for made in plans]
+
+    def _present(self, description: Hashable) -> dict[Key, Specialisation]:
+        plans = {key: bound.made for key, bound in self._bound.items()} | self._catalogue.plans
+        return {key: made for key, made in plans.items() if key[1] == description}
 
     def _turn_to(self, bound: Bound) -> None:
         previous, self._latest = self._latest, bound
@@ -122,74 +131,91 @@ class Dispatcher(Unwatched):
         self._release([k for k, b in self._bound.items() if not present.issuperset(b.addresses)])
         return watch
 
-    def _compile(
-        self, call: Call, tensors: Sequence[Tensor], signature: Hashable, backend: Backend
-    ) -> _Key:
-        before = self._watched()
-        capture = self._source.capture(call)
+    def _made(
+        self, call: Call, signature: Hashable, backend: Backend
+    ) -> tuple[Key, Specialisation]:
+        _require_no_capture(backend)
+        source, options = self._source, self._options
+        source.move_to(backend.device)
+        before, kind = self._watched(), (without_sizes(call), backend.device)
+        resizer = self._catalogue.resizer((kind, before.description))
+        if resizer and not resizer.resizes(call):
+            resizer = None
+        capture = resizer.capture(source, call, before) if resizer else source.capture(call)
         watch = self._watched()
         if (watch.paths, watch.addresses) == (before.paths, before.addresses):
             # Tracing has run the model's Python, which may keep a log. That is no new state.
             self._traced[watch.description] = before.description
             watch.description = before.description
-        key = signature, watch.description
-        plan = functools.partial(self._options.schedule, self._source, capture, backend.target)
-        frozen = self._options.frozen(self._source, capture)
-        tuned = self._source.tuned_schedule(capture, backend)
-        made = Specialisation(call, capture, tuned or plan(), backend, watch, frozen)
-        if not backend.target.is_gpu:
-            _say_once_that_the_cpu_is_for_checking()
-        elif not tuned:
-            with backend.building():
-                self._bound[key] = self._tuned(made, plan, watch, tensors)
-        self._made[key] = made
-        return key
+        key, frozen = (signature, watch.description), options.frozen(source, capture)
+        plan = functools.partial(options.schedule, source, capture, backend.target)
+        with backend.building():
+            saved = source.tuned_schedule(capture, backend)
+            schedule = (
+                resizer.schedule(source, options, call, capture, before) if resizer else saved
+            )
+            made = Specialisation(call, capture, schedule or plan(), backend, watch, frozen)
+            if not backend.target.is_gpu:
+                _say_once_that_the_cpu_is_for_checking()
+            elif not saved:
+                self._bound[key] = self._tuned(call, made, plan, watch, resizer)
+        if resizer:
+            self._catalogue.add_resized(key, made)
+        else:
+            resizable = options.dynamic and source.is_resizable
+            self._catalogue.add_compiled(
+                key, made, (kind, watch.description) if resizable else None
+            )
+        return key, made
 
     def _tuned(
         self,
+        call: Call,
         made: Specialisation,
         plan: Callable[[Choices], Schedule],
         watch: Watch,
-        tensors: Sequence[Tensor],
+        resizer: Resizer | None,
     ) -> Bound:
-        card = torch.cuda.get_device_name(made.backend.device)
-        effort, libraries = self._options.tune, self._options.libraries
+        """A resized plan has its configs already. Only its overlap is proved again."""
+        card, tensors = torch.cuda.get_device_name(made.backend.device), call_signature(*call)[0]
+        effort, libraries = "off" if resizer else self._options.tune, self._options.libraries
         tuner = Tuner(made.backend, card, effort, gpu_clock, libraries=libraries)
         made.plan = Plan(tuner.tuned(made.plan.schedule))
-        bound = Bound(made, watch, self._snapshot)
+        bound = self._new_bound(made, watch)
 
         def bind(schedule: Schedule) -> Replay:
             bound.switch_to(schedule)
             return lambda: bound.run(tensors)
 
-        if self._options.tune != "off":
-            replays = ReplayTuner(plan, tuner.tuned, bind, device_time_us, card)
+        replays = ReplayTuner(plan, tuner.tuned, bind, device_time_us, card)
+        if effort != "off":
             bound.switch_to(replays.best(made.plan.schedule))
+        elif resizer and resizer.first.plan.schedule.overlapped:
+            bound.switch_to(replays.overlapped_if_proved(made.plan.schedule))
         return bound
 
-    def _bind(self, key: _Key) -> Bound:
+    def _bind(self, key: Key, made: Specialisation) -> Bound:
         assert self._current
-        watch = self._current[0]
-        made = self._made[key] = self._made.pop(key)
-        bound = self._bound.get(key)
-        if bound and bound.made is made and bound.addresses == made.addresses(watch):
+        watch, bound = self._current[0], self._bound.get(key)
+        if bound and bound.made is made and bound.addresses == made.weights.addresses(watch):
             bound.adopt(watch)
         else:
+            _require_no_capture(made.backend)
             self._release([key] if bound else [])
             with made.backend.building():
-                bound = self._bound[key] = Bound(made, watch, self._snapshot)
+                bound = self._bound[key] = self._new_bound(made, watch)
         self._current[1][key[0]] = bound
         return bound
 
+    def _new_bound(self, made: Specialisation, watch: Watch) -> Bound:
+        return Bound(made, watch, self._snapshot, self._devices[made.backend.device][1])
+
     def _trim(self) -> None:
-        self._release(sorted(self._bound, key=lambda k: -self._bound[k].last_used)[MOST_ARENAS:])
-        unbound = [key for key in self._made if key not in self._bound]
-        for key in unbound[: max(0, len(self._made) - MOST_PLANS)]:
-            del self._made[key]
-        states = {description for _, description in self._made}
+        self._release(sorted(self._bound, key=lambda k: -self._bound[k].last_used)[MOST_BOUND:])
+        states = {description for _, description in (*self._catalogue.plans, *self._bound)}
         self._traced = {after: found for after, found in self._traced.items() if found in states}
 
-    def _release(self, keys: Sequence[_Key]) -> None:
+    def _release(self, keys: Sequence[Key]) -> None:
         released = [self._bound.pop(key) for key in keys]
         if self._current and released:
             watch, plans = self._current
@@ -210,10 +236,19 @@ class Dispatcher(Unwatched):
                     places[".".join(map(str, path))] = tensor
             others = (tensor.device for tensor in watch.tensors if not tensor.is_cpu)
             device = common_device(places) or next(others, torch.device("cpu"))
-        if device not in self._backends:
+        if device not in self._devices:
             target = target_of(device)
-            self._backends[device] = (Gpu if target.is_gpu else Interpreter)(device, target)
-        return self._backends[device]
+            backend = (Gpu if target.is_gpu else Interpreter)(device, target)
+            self._devices[device] = backend, Workspace(device)
+        return self._devices[device][0]
+
+
+def _require_no_capture(backend: Backend) -> None:
+    if backend.is_capturing():
+        raise FuserError(
+            "this call needs a new plan, which cannot be made while a CUDA graph is being captured",
+            remedy="Call the model once with arguments like these, just before the capture.",
+        )
 
 
 @contextmanager

@@ -77,11 +77,11 @@ class _Projection:
 def attention(group: Group, config: Config, target: Target) -> list[Stage]:
     node = group.anchor
     assert isinstance(node, Attention)
-    size, body = Heads.of(node), Body(group, target)
+    size, body = Heads.of(node), Body(group, target, config.varying)
     q, k, v, *extras = map(Element.of, node.operands)
-    batch = Dim("batch", size.batch)
-    query = Dim("query", size.queries, fit(config.rows, size.queries, VECTOR))
-    key = Dim("key", size.keys, fit(config.columns, size.keys, VECTOR))
+    batch = body.dim("batch", size.batch)
+    query = body.dim("query", size.queries, config.rows, VECTOR)
+    key = body.dim("key", size.keys, config.columns, VECTOR)
     value = replace(key, name="value")
 
     def scope(row: Dim, column: Dim, start: int = 0) -> Scope:
@@ -110,7 +110,7 @@ def attention(group: Group, config: Config, target: Target) -> list[Stage]:
     stage = render_stage(
         "attention",
         body,
-        batch.size * query.tiles,
+        batch.tiles * query.tiles,
         batch=batch,
         query=query,
         key=key,

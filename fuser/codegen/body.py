@@ -1,13 +1,15 @@
-"""The body of one group's kernel, while it is being written: its names and its pointers."""
+"""The body of one group's kernel, while it is being written: its names, pointers and dims."""
 
 import re
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
+from fuser.codegen.tiles import Dim
+from fuser.fusion.geometry import fit
 from fuser.fusion.group import Group
 from fuser.ir.index import Shape
 from fuser.ir.nodes import Constant, Node, Weight
@@ -39,10 +41,16 @@ class Pointer:
 
 
 class Body:
-    def __init__(self, group: Group, target: Target) -> None:
-        self.group, self.target = group, target
+    def __init__(self, group: Group, target: Target, varying: Container[str] = ()) -> None:
+        self.group, self.target, self.varying = group, target, varying
+        self.sizes: dict[str, int] = {}
         self.pointers: dict[Hashable, Pointer] = {}
         self._uses: Counter[str] = Counter()
+
+    def dim(self, name: str, size: int, tile: int = 1, least: int = 1) -> Dim:
+        """A variable whose tile shrinks to fit, as far as `least`, unless its range varies."""
+        self.sizes[name], varies = size, name in self.varying
+        return Dim(name, size, max(least, tile) if varies else fit(tile, size, least), 0, varies)
 
     def fresh(self, stem: str) -> str:
         """A name that nothing else in the body has. Templates' own names end in no number."""

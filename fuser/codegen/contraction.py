@@ -129,15 +129,15 @@ class _Addend:
 
 
 def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
-    node, body = group.contractions[0], Body(group, target)
+    node, body = group.contractions[0], Body(group, target, config.varying)
     size = Product.of(node, config.template)
-    steps = ceil_div(size.steps(config.depth), config.split)
-    split = ceil_div(size.steps(config.depth), steps)
-    width = fit(config.columns, size.columns, VECTOR)
-    column_tiles = ceil_div(size.columns, width)
-    batch, tap = Dim("batch", size.batch), Dim("tap", size.taps)
-    row = Dim("row", size.rows, fit(config.rows, size.rows, VECTOR))
-    across = Dim("across", size.channels, fit(config.depth, size.channels, VECTOR))
+    batch, tap = body.dim("batch", size.batch), Dim("tap", size.taps)
+    row = body.dim("row", size.rows, config.rows, VECTOR)
+    whole = body.dim("column", size.columns, config.columns, VECTOR)
+    across = body.dim("across", size.channels, config.depth, VECTOR)
+    width, column_tiles = whole.tile, whole.tiles
+    steps = ceil_div(size.taps * across.tiles, config.split)
+    split = config.split if across.varies else ceil_div(size.taps * across.tiles, steps)
     # The last of a split's sums may run past the end of the depth.
     if config.template == "conv":
         tap = replace(tap, reach=ceil_div(split * steps, across.tiles))
@@ -152,7 +152,7 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
 
     def part(suffix: str, start: int, tile: int) -> _Part:
         reach = (column_tiles - 1) * width + start + tile
-        column = Dim("column" + suffix, size.columns, tile, reach)
+        column = replace(whole, name="column" + suffix, tile=tile, reach=reach)
         products = [
             _Product(
                 f"acc{gate}{suffix}",
@@ -171,10 +171,11 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
     scratch = split * node.numel if split > 1 else 0
     parts = [part(*each) for each in named_parts(width)]
     columns = [each.column for each in parts]
+    is_steady = not (row.varies or whole.varies)
     first = render_stage(
         config.template,
         body,
-        split * batch.size * row.tiles * column_tiles,
+        split * batch.tiles * row.tiles * column_tiles,
         scratch,
         parts=parts,
         addend=group.addend
@@ -192,7 +193,7 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
         counted=config.counted,
         sweeps=sweeps_in_two_passes(body),
         inner=group.inner and _Inner.of(body, group.inner, row, across),
-        band=math.gcd(row.tiles, _BAND) if column_tiles > _BAND else 1,
+        band=math.gcd(row.tiles, _BAND) if column_tiles > _BAND and is_steady else 1,
         preloads=(split == 1 or config.counted)
         and width * len(group.contractions) <= _WIDEST_PRELOAD,
         right_is_weight=all(isinstance(read.node, Weight) for read in rights),
@@ -201,24 +202,23 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
     )
     if split == 1 or config.counted:
         return [first]
-    return [first, _split_sum(Body(group, target), width, split, scratch)]
+    return [first, _split_sum(Body(group, target, config.varying), width, split, scratch)]
 
 
 def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
     (node,) = body.group.contractions
     size = Product.of(node, "matmul")
-    batch = Dim("batch", size.batch)
+    batch = body.dim("batch", size.batch)
     height, block_width = body.group.block or (1, 1)
-    column = Dim(
-        "column",
-        size.columns,
-        width if block_width > 1 else fit(64 if height == 1 else VECTOR, size.columns),
-    )
-    row = Dim("row", size.rows, height if height > 1 else fit(_SUM_TILE // column.tile, size.rows))
+    if block_width > 1:
+        column = body.dim("column", size.columns, least=width)
+    else:
+        column = body.dim("column", size.columns, 64 if height == 1 else VECTOR)
+    row = body.dim("row", size.rows, _SUM_TILE // column.tile if height == 1 else 1, height)
     return render_stage(
         "split_sum",
         body,
-        batch.size * row.tiles * column.tiles,
+        batch.tiles * row.tiles * column.tiles,
         scratch,
         scope=_result_scope(body, node, batch, row, column),
         batch=batch,

@@ -15,11 +15,9 @@ from fuser.targets.config import Config
 
 def depthwise(group: Group, config: Config, target: Target) -> list[Stage]:
     (node,) = group.contractions
-    size, body = Product.of(node, config.template), Body(group, target)
-    row = Dim("row", size.rows, fit(config.rows, size.rows))
-    column = Dim(
-        "column", size.batch * size.columns, fit(config.columns, size.batch * size.columns)
-    )
+    size, body = Product.of(node, config.template), Body(group, target, config.varying)
+    row = body.dim("row", size.rows, config.rows)
+    column = body.dim("column", size.batch * size.columns, config.columns)
     tap = Dim("tap", size.channels)
     batch, within = unravel(column.index, (size.batch, size.columns))
     stage = render_stage(

@@ -4,11 +4,12 @@ import hashlib
 import math
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fuser.codegen import attention, contraction, direct, large_tiles, streaming
 from fuser.codegen.body import Pointer, Window
+from fuser.codegen.literals import Number, Text
 from fuser.codegen.stage import ENVIRONMENT, Stage
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import short_name
@@ -35,13 +36,19 @@ _NARROW_SPACE = (1 << 31) - (1 << 24)
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch of `programs` programs. Each pointer comes with the number of its group."""
+    """One launch of `programs` programs. Each pointer comes with the number of its group.
+
+    `numbers` are the arguments after the pointers.
+    """
 
     name: str
     source: str
     pointers: tuple[tuple[int, Pointer], ...]
     programs: int
     config: Config
+    # Whether every access lies within 2 GiB of its pointer, as AMD's buffer instructions need.
+    near: bool
+    numbers: tuple[Number, ...] = ()
 
     @property
     def windows(self) -> list[Window | None]:
@@ -51,7 +58,8 @@ class Kernel:
     def key(self) -> str:
         """Equal for kernels that compile to the same binary."""
         types = [(p.dtype, p.aligned, p.window and p.window.block) for _, p in self.pointers]
-        knobs = self.config.warps, self.config.stages, self.config.waves, self.config.mfma
+        config = self.config
+        knobs = config.warps, config.stages, config.waves, config.mfma, config.kpack, self.near
         return hashlib.sha256(repr((self.source, types, knobs)).encode()).hexdigest()[:32]
 
 
@@ -87,6 +95,21 @@ def bundle_signature(bundle: Bundle) -> Hashable:
 
 
 def render(bundle: Bundle, config: Config, target: Target) -> Rendering:
+    rendering, _ = draft(bundle, config, target)
+    if not (config.varying or config.lifted):
+        return rendering
+    kernels, first = [], 0
+    for kernel in rendering.kernels:
+        text = Text.of(kernel.source)
+        source, numbers = text.lifted(config.lifted, first)
+        source = _with_parameters(source, kernel.name, list(numbers))
+        kernels.append(replace(kernel, source=source, numbers=tuple(numbers.values())))
+        first += len(text.literals)
+    return replace(rendering, kernels=tuple(kernels))
+
+
+def draft(bundle: Bundle, config: Config, target: Target) -> tuple[Rendering, set[tuple[str, int]]]:
+    """The kernels with nothing lifted and counts still marked, and their variables' ranges."""
     distinct = {group.signature: group for group in bundle}
     rendered = {key: _FORMS[config.template](g, config, target) for key, g in distinct.items()}
     stages = [rendered[group.signature] for group in bundle]
@@ -96,7 +119,16 @@ def render(bundle: Bundle, config: Config, target: Target) -> Rendering:
         )
         for turn in range(max(map(len, stages)))
     )
-    return Rendering(kernels, tuple(own[0].scratch for own in stages))
+    sizes = {size for own in rendered.values() for stage in own for size in stage.sizes}
+    return Rendering(kernels, tuple(own[0].scratch for own in stages)), sizes
+
+
+def _with_parameters(source: str, name: str, declarations: list[str]) -> str:
+    """The kernel takes them, and hands them on to its siblings' parts."""
+    declared = "".join(f", {each}" for each in declarations)
+    source = re.sub(rf"(?m)^(def {name}\(.*)\):$", rf"\1{declared}):", source)
+    named = re.sub(r": [\w.]+", "", declared)
+    return re.sub(r"(?m)^((?:def| +) part\d+\(.*)\)(:?)$", rf"\1{named})\2", source)
 
 
 def _kernel(bundle: Bundle, stages: dict[int, Stage], config: Config, turn: int) -> Kernel:
@@ -135,7 +167,8 @@ def _kernel(bundle: Bundle, stages: dict[int, Stage], config: Config, turn: int)
         wide=any(math.prod(group.space) >= _NARROW_SPACE for group in bundle),
     )
     pointers = tuple((number, pointer) for _, number, pointer in parameters.values())
-    return Kernel(name, source, pointers, programs, config)
+    reach = max(max(bundle[n].reach, 4 * stage.scratch) for n, stage in stages.items())
+    return Kernel(name, source, pointers, int(programs), config, near=reach < 1 << 31)
 
 
 def _as_text(name: str) -> str:

@@ -136,11 +136,11 @@ class Scope:
             if number:
                 name = inner.addresses.define("tile", f"tl.full((1, 1), {number}, tl.int32)")
                 inner.addresses.guards[name] = None
-                first = variable(name, dim.tiles) * dim.tile
+                first = variable(name, int(dim.tiles)) * dim.tile
                 inner.binding = {
                     axis: index.replaced(dim.name, first) for axis, index in inner.binding.items()
                 }
-            over.append(Dim(name, dim.tiles) if number else dim)
+            over.append(Dim(name, int(dim.tiles)) if number else dim)
         return inner.store(outputs, over)
 
     def store_part(self, name: str, part: str, dims: Sequence[Dim]) -> str:

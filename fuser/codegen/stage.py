@@ -8,6 +8,7 @@ import jinja2
 
 from fuser.codegen import tiles
 from fuser.codegen.body import Body, Pointer
+from fuser.codegen.counts import several
 from fuser.codegen.scalars import triton_type
 from fuser.fusion.geometry import power_of_two
 
@@ -27,6 +28,7 @@ ENVIRONMENT.globals |= {
     "digits": tiles.digits,
     "joined": tiles.joined,
     "times": tiles.times,
+    "several": several,
     "power_of_two": power_of_two,
     "triton_type": triton_type,
 }
@@ -42,6 +44,8 @@ class Stage:
     scratch: int = 0
     # What the body calls. A `$` in their names stands for whatever keeps siblings' apart.
     functions: tuple[str, ...] = ()
+    # The range of each variable that a config may say is varying.
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 def render_stage(
@@ -55,4 +59,5 @@ def render_stage(
     text = ENVIRONMENT.get_template(f"{template}.py.jinja").render(context | hooks)
     # Hooks and macros with nothing to say leave empty lines behind.
     lines = (line for line in text.splitlines() if line.strip())
-    return Stage("\n".join(lines), tuple(body.pointers.values()), programs, scratch)
+    pointers, sizes = tuple(body.pointers.values()), tuple(body.sizes.items())
+    return Stage("\n".join(lines), pointers, programs, int(scratch), sizes=sizes)

@@ -16,14 +16,16 @@ from fuser.targets.config import Config
 
 
 def pointwise(group: Group, config: Config, target: Target) -> list[Stage]:
-    body, (row, column), binding = Body(group, target), *_tile(group, config)
+    body = Body(group, target, config.varying)
+    row, column, binding = _tile(body, config)
     scope = Scope(body, binding, [row, column])
     context = {"scope": scope, "row": row, "column": column, "outputs": group.outputs}
     return [render_stage("pointwise", body, row.tiles * column.tiles, **context)]
 
 
 def rows(group: Group, config: Config, target: Target) -> list[Stage]:
-    body, (row, column), binding = Body(group, target), *_tile(group, config)
+    body = Body(group, target, config.varying)
+    row, column, binding = _tile(body, config)
     stage = render_stage(
         "rows",
         body,
@@ -51,18 +53,16 @@ class _Tiling:
     blocks: int
 
     @classmethod
-    def of(cls, group: Group, config: Config) -> "_Tiling":
-        size = Grouped.of(group)
+    def of(cls, body: Body, config: Config) -> "_Tiling":
+        size = Grouped.of(body.group)
         lanes = max(fit(config.columns, size.channels), power_of_two(size.width.size))
         block_groups = size.groups_per_tile(lanes)
         blocks = ceil_div(size.groups.size, block_groups)
-        pixel = Dim("pixel", size.pixels.size, fit(config.rows, size.pixels.size))
+        pixel = body.dim("pixel", size.pixels.size, config.rows)
         chunk_pixels = ceil_div(pixel.tiles, config.split) * pixel.tile
         chunks = ceil_div(pixel.size, chunk_pixels)
-        image, channel = (
-            Dim("image", size.images.size),
-            Dim("channel", size.channels, lanes, blocks * lanes),
-        )
+        image = body.dim("image", size.images.size)
+        channel = Dim("channel", size.channels, lanes, blocks * lanes)
         pixel = replace(pixel, reach=chunks * chunk_pixels)
         return cls(size, image, pixel, channel, chunk_pixels, chunks, block_groups, blocks)
 
@@ -79,7 +79,7 @@ class _Tiling:
         return render_stage(
             template,
             body,
-            self.image.size * chunk_programs * self.blocks,
+            self.image.tiles * chunk_programs * self.blocks,
             scratch,
             scope=Scope(body, binding, [self.image, self.channel, self.pixel]),
             chunk_programs=chunk_programs,
@@ -90,13 +90,14 @@ class _Tiling:
 
 
 def group_norm(group: Group, config: Config, target: Target) -> list[Stage]:
-    tiling = _Tiling.of(group, config)
-    # In fp32 elements: room for any type, with each table starting on 16 bytes.
-    table_size = 4 * ceil_div(tiling.image.size * tiling.chunks * tiling.size.groups.size, 2)
-    chunk = Dim("chunk", tiling.chunks, power_of_two(tiling.chunks), reach=tiling.chunks)
-
     def stage(template: str) -> Stage:
-        body, scratch = Body(group, target), 2 * len(group.swept) * table_size
+        body = Body(group, target, config.varying)
+        tiling = _Tiling.of(body, config)
+        # In fp32 elements: room for any type, with each table starting on 16 bytes.
+        table_size = 4 * ceil_div(tiling.image.tiles * tiling.chunks * tiling.size.groups.size, 2)
+        most_chunks = config.split if tiling.pixel.varies else tiling.chunks
+        chunk = Dim("chunk", most_chunks, power_of_two(most_chunks), reach=most_chunks)
+        scratch = 2 * len(group.swept) * table_size
         return tiling.stage(
             template, body, scratch, sweeps=sweeps_of(body), table_size=table_size, chunk=chunk
         )
@@ -105,11 +106,12 @@ def group_norm(group: Group, config: Config, target: Target) -> list[Stage]:
 
 
 def normalise(group: Group, config: Config, target: Target) -> list[Stage]:
-    tiling, body = _Tiling.of(group, config), Body(group, target)
+    body = Body(group, target, config.varying)
+    tiling = _Tiling.of(body, config)
     size, parts = tiling.size, next(iter(group.swept)).count
     slots = power_of_two(tiling.block_groups)
     row = Dim("group", size.groups.size, slots, reach=tiling.blocks * slots)
-    part = Dim("part", parts, fit(config.depth, parts))
+    part = body.dim("part", parts, config.depth)
     binding = bind(
         group.space, (size.images.axes, tiling.image.index), (size.groups.axes, row.index)
     )
@@ -119,8 +121,8 @@ def normalise(group: Group, config: Config, target: Target) -> list[Stage]:
     return [tiling.stage("normalise", body, sweeps=sweeps, merging=merging, row=row, part=part)]
 
 
-def _tile(group: Group, config: Config) -> tuple[tuple[Dim, Dim], Point]:
-    down, across = rows_and_columns(group)
-    column = Dim("column", across.size, fit(config.columns, across.size))
-    row = Dim("row", down.size, fit(config.rows * config.columns // column.tile, down.size))
-    return (row, column), bind(group.space, (down.axes, row.index), (across.axes, column.index))
+def _tile(body: Body, config: Config) -> tuple[Dim, Dim, Point]:
+    down, across = rows_and_columns(body.group)
+    column = body.dim("column", across.size, config.columns)
+    row = body.dim("row", down.size, config.rows * config.columns // column.tile)
+    return row, column, bind(body.group.space, (down.axes, row.index), (across.axes, column.index))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from fuser.codegen.counts import Count, several
 from fuser.fusion.geometry import ceil_div, tile_parts
 from fuser.ir.index import ZERO, Index, Point, Shape, unravel, variable
 
@@ -17,16 +18,18 @@ class Dim:
     tile: int = 1
     # How far the programs and their loops really count, where that is not to the last tile's end.
     reach: int = 0
+    varies: bool = False
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.size, self.tile)
+        tiles = ceil_div(self.size, self.tile)
+        return Count(tiles) if self.varies else tiles
 
     @property
     def guard(self) -> str | None:
         """The name of its in-range test, if it can be out of range."""
         overruns = (self.reach or self.tiles * self.tile) > self.size
-        return f"{self.name}_ok" if overruns else None
+        return f"{self.name}_ok" if overruns or (self.varies and self.tile > 1) else None
 
     @property
     def index(self) -> Index:
@@ -54,14 +57,14 @@ def digits(*counts: int) -> Sequence[str]:
     """The program id as one digit for each count, the last one fastest."""
     found = []
     for position, count in enumerate(counts):
-        weight, leads = math.prod(counts[position + 1 :]), math.prod(counts[:position]) == 1
-        text = "pid" + f" // {weight}" * (weight > 1) + f" % {count}" * (not leads)
-        found.append(text if count > 1 else "0")
+        weight, wraps = math.prod(counts[position + 1 :]), several(math.prod(counts[:position]))
+        text = "pid" + f" // {weight}" * several(weight) + f" % {count}" * wraps
+        found.append(text if several(count) else "0")
     return found
 
 
 def times(text: str, factor: int) -> str:
-    return text if text == "0" or factor == 1 else f"{text} * {factor}"
+    return text if text == "0" or not several(factor) else f"{text} * {factor}"
 
 
 def joined(high: str, base: int, low: str) -> str:

@@ -8,7 +8,7 @@ from fuser.fusion.sweeps import tile_block
 from fuser.ir.graph import upstream
 from fuser.ir.index import Point, Shape, axes, weighted_sum
 from fuser.ir.matching import Element
-from fuser.ir.nodes import Attention, Contract, Gather, Node, Reduce, Weight
+from fuser.ir.nodes import Attention, Contract, Gather, Node, Origin, Reduce, Weight
 from fuser.ir.printer import format_attributes, format_type
 
 # What these cost in a contraction's operand, beside a vectorised load.
@@ -46,10 +46,14 @@ class Group:
         return [n for n in upstream(self.outputs, stop=inputs.__contains__) if n not in inputs]
 
     @cached_property
-    def ops(self) -> list[str]:
-        """The source's names for the ops in the group."""
+    def origins(self) -> list[Origin]:
+        """The source's ops that the group computes."""
         working = [n for n in self.nodes if n.operands and not is_free(n)] or self.nodes
-        return [origin.op for origin in dict.fromkeys(n.origin for n in working) if origin.op]
+        return [origin for origin in dict.fromkeys(n.origin for n in working) if origin.op]
+
+    @property
+    def ops(self) -> list[str]:
+        return [origin.op for origin in self.origins]
 
     @property
     def checked_gathers(self) -> list[Gather]:
@@ -113,6 +117,14 @@ class Group:
         """The least traffic to memory. Of a gathered table only the gathered part counts."""
         gathered = {n.source: n.nbytes for n in self.nodes if isinstance(n, Gather)}
         return sum(min(node.nbytes, gathered.get(node, node.nbytes)) for node in self.tensors)
+
+    @cached_property
+    def reach(self) -> int:
+        """The most bytes that one of its tensors spans in memory."""
+        return max(
+            (weighted_sum(axes(node.shape), self.strides[node]).high + 1) * node.dtype.itemsize
+            for node in self.tensors
+        )
 
     @cached_property
     def signature(self) -> str:

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +43,19 @@ class Backend(ABC):
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:  # noqa: B027
         """Starts building these in the background, in place of any that are still waiting."""
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Afterwards `launch` neither waits for these nor needs to be inside `building`."""
+        for kernel in kernels:
+            self.launch(kernel, ())
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Inside this, its device is the current one."""
+        return nullcontext()
+
+    def is_capturing(self) -> bool:
+        """Whether launches are being recorded in a caller's graph, and not run."""
+        return False
 
     def overlapping(self, launch: Action) -> Action:
         """The launch, free to start while the one before it in its chain still runs."""

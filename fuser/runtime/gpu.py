@@ -7,7 +7,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class Gpu(Backend):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        with torch.cuda.device(self.device), Compiler(self.target) as self._compiler:
+        with self.selected(), Compiler(self.target) as self._compiler:
             yield
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:
@@ -43,6 +43,16 @@ class Gpu(Backend):
         for kernel in kernels:
             if kernel.key not in self._binaries:
                 self._compiler.submit(kernel)
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        self.prepare(kernels := list(kernels))
+        super().load(kernels)
+
+    def selected(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
     def launch(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Action:
         if kernel.key not in self._binaries:
@@ -67,7 +77,8 @@ class Gpu(Backend):
 
     def warm_up(self, call: LibraryCall) -> None:
         """A library makes its handle and its plans at first use, which a capture forbids."""
-        call()
+        if not self.is_capturing():
+            call()
 
     def chain(self, launches: Sequence[Action]) -> Action:
         return _Replay(launches)
@@ -83,7 +94,7 @@ class _Launch:
     runner: Callable[..., None]
 
     def __call__(self) -> None:
-        self.runner(*map(described, self.tensors, self.kernel.windows))
+        self.runner(*map(described, self.tensors, self.kernel.windows), *self.kernel.numbers)
 
 
 def compiled_kernel(

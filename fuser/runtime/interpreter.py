@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -22,6 +22,7 @@ from triton.runtime.jit import JITFunction
 
 from fuser.codegen.body import Window
 from fuser.codegen.kernels import Kernel
+from fuser.codegen.literals import Number
 from fuser.ir.scalar import OPS, cast_tensor
 from fuser.runtime.backend import Action, Backend
 from fuser.runtime.compiler import pointer_type
@@ -37,6 +38,7 @@ _HELD_AS_BITS = {
     tl.float8e4b8: (torch.float8_e4m3fnuz, torch.uint8),
 }
 _patching = threading.RLock()
+_loaded = lru_cache(maxsize=256)(load_function)
 
 
 class Interpreter(Backend):
@@ -47,8 +49,8 @@ class Interpreter(Backend):
         self._checks_memory = os.environ.get("FUSER_CHECK_MEMORY") == "1"
 
     def launch(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Action:
-        function = load_function(kernel.name, kernel.source).fn
-        run = partial(_run, function, kernel.programs, tensors, kernel.windows)
+        function = _loaded(kernel.name, kernel.source)
+        run = partial(_run, function, kernel.programs, tensors, kernel.windows, kernel.numbers)
         return (lambda: run(Guards(kernel, tensors))) if self._checks_memory else run
 
     def recycling(self, memories: Iterable[torch.Tensor]) -> list[Action]:
@@ -68,29 +70,33 @@ def interpret(
     programs: int,
     tensors: Sequence[torch.Tensor],
     windows: Sequence[Window | None],
+    numbers: Sequence[Number] = (),
 ) -> None:
     """One launch of a generated kernel that was imported from its file."""
     with _interpreting():
-        _run(function.fn, programs, tensors, windows)
+        _run(function, programs, tensors, windows, numbers)
 
 
 def _run(
-    function: Any,
+    function: JITFunction,
     programs: int,
     tensors: Sequence[torch.Tensor],
     windows: Sequence[Window | None],
+    numbers: Sequence[Number],
     guards: Guards | None = None,
 ) -> None:
-    function.__globals__.update(_STAND_INS | ({"gdc_wait": guards.wait} if guards else {}))
+    function.fn.__globals__.update(_STAND_INS | ({"gdc_wait": guards.wait} if guards else {}))
     addresses = guards.addresses if guards else map(torch.Tensor.data_ptr, tensors)
     pointers = list(map(_argument, addresses, (tensor.dtype for tensor in tensors), windows))
+    kinds = (parameter.annotation_type for parameter in function.params[len(pointers) :])
+    scalars = list(map(_scalar, numbers, kinds))
     _BUILDER.set_grid_dim(programs, 1, 1)
     with _guarded_by(guards) if guards else nullcontext():
         for program in range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
             if guards:
                 guards.start_program()
-            function(*pointers)
+            function.fn(*pointers, *scalars)
 
 
 @contextmanager
@@ -133,19 +139,20 @@ def _guarded_by(guards: Guards) -> AbstractContextManager[Any]:
 
 def _argument(address: int, dtype: torch.dtype, window: Window | None) -> Any:
     if window is None:
-        return _pointer(address, pointer_type(dtype))
+        return _scalar(address, pointer_type(dtype))
     *outer, innermost = window.strides
     return interpreter.interpreter_semantic.make_tensor_descriptor(
-        _pointer(address + window.start * dtype.itemsize, pointer_type(dtype)),
+        _scalar(address + window.start * dtype.itemsize, pointer_type(dtype)),
         list(map(interpreter._implicit_cvt, window.shape)),
         [*map(interpreter._implicit_cvt, outer), tl.constexpr(innermost)],
         list(map(tl.constexpr, window.block)),
     )
 
 
-def _pointer(address: int, type_name: str) -> Any:
+def _scalar(value: Number, type_name: str) -> Any:
     kind = tl.str_to_ty(type_name, None)
-    return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), kind), kind)
+    data = np.array([value], interpreter._get_np_dtype(kind))
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
 
 def _cast(original: Callable[..., Any], source: Any, to: Any) -> Any:

@@ -16,23 +16,28 @@ _loading = threading.Lock()
 class Job:
     name: str
     source: str
-    # For each parameter, its Triton type, and whether it points at a 16-byte boundary.
+    # For each pointer, its Triton type, and whether it is on a 16-byte boundary. The parameters
+    # after those are numbers, whose types the source declares.
     pointers: list[tuple[str, bool]]
     # Backend, architecture and warp size.
     target: tuple[str, int | str, int]
     options: dict[str, Any]
+    # Whether AMD's buffer instructions, whose offsets stop at 2 GiB, may be used.
+    buffers: bool = False
 
     def ast_source(self) -> ASTSource:
         function = load_function(self.name, self.source)
-        types = {
-            name: kind for name, (kind, _) in zip(function.arg_names, self.pointers, strict=True)
-        }
-        # Without this promise no load is vectorised.
-        aligned = {
-            (n,): [["tt.divisibility", 16]] for n, (_, on_16) in enumerate(self.pointers) if on_16
+        kinds = [kind for kind, _ in self.pointers]
+        kinds += [number.annotation_type for number in function.params[len(kinds) :]]
+        types = dict(zip(function.arg_names, kinds, strict=True))
+        # Without the first promise no load is vectorised.
+        promises = {
+            (n,): [["tt.divisibility", 16]] * on_16
+            + [["tt.pointer_range", 32]] * (self.buffers and kind.startswith("*"))
+            for n, (kind, on_16) in enumerate(self.pointers)
         }
         dialect = GluonASTSource if function.is_gluon() else ASTSource
-        return dialect(function, types, attrs=aligned)
+        return dialect(function, types, attrs=promises)
 
 
 @dataclass(frozen=True)

@@ -112,20 +112,22 @@ class Schedule:
 
     def configured(self, configs: Mapping[Hashable, Config]) -> "Schedule":
         """The same schedule, with the config that `configs` gives for each signature in it."""
-        first: dict[Hashable, Generated] = {}
+        changed: dict[Hashable, Generated] = {}
+        for step in self.generated:
+            config = configs.get(step.signature, step.config)
+            if config != step.config and step.signature not in changed:
+                changed[step.signature] = Generated.of(step.bundle, config, self.target)
+        return self.with_steps(changed)
 
-        def changed(step: Step) -> Step:
-            if (
-                isinstance(step, Fallback)
-                or configs.get(step.signature, step.config) == step.config
-            ):
-                return step
-            config = configs[step.signature]
-            if step.signature not in first:
-                first[step.signature] = Generated.of(step.bundle, config, self.target)
-            return replace(first[step.signature], bundle=step.bundle)
-
-        return replace(self, steps=tuple(map(changed, self.steps)))
+    def with_steps(self, like: Mapping[Hashable, Generated]) -> "Schedule":
+        """The same schedule, with the kernels that `like` has for each signature in it."""
+        steps = (
+            replace(like[step.signature], bundle=step.bundle)
+            if isinstance(step, Generated) and step.signature in like
+            else step
+            for step in self.steps
+        )
+        return replace(self, steps=tuple(steps))
 
 
 def make_schedule(

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+# A number in a kernel's source that is an argument: its position among the numbers of all the
+# step's kernels, the argument's number, and the constant that the argument is multiplied by.
+Lift = tuple[int, int, int]
+
 
 @dataclass(frozen=True)
 class Config:
@@ -28,6 +32,17 @@ class Config:
     alternating: bool = False
     # Whether `template` names a vendor library, which has no tile.
     library: bool = False
+    # AMD's `kpack`: how many matrix instructions one read of shared memory feeds.
+    kpack: int = 1
+    # For kernels that serve many sizes: the tile's variables whose ranges vary, which are always
+    # guarded and whose tiles never shrink; and the numbers that become arguments.
+    varying: tuple[str, ...] = ()
+    lifted: tuple[Lift, ...] = ()
+
+    def __post_init__(self) -> None:
+        # JSON gives lists back.
+        object.__setattr__(self, "varying", tuple(self.varying))
+        object.__setattr__(self, "lifted", tuple(map(tuple, self.lifted)))
 
     @property
     def can_race(self) -> bool:
@@ -48,9 +63,10 @@ class Config:
         if self.library:
             return "library"
         tile = "x".join(str(size) for size in (self.rows, self.columns, self.depth) if size)
-        usual = {"stages": 1, "split": 1, "rounds": 1, "waves": 0, "mfma": 0}
+        usual = {"stages": 1, "split": 1, "rounds": 1, "waves": 0, "mfma": 0, "kpack": 1}
         knobs = [
             f"{k}={getattr(self, k)}" for k, value in usual.items() if getattr(self, k) != value
         ]
         flags = [flag for flag in ("counted", "alternating") if getattr(self, flag)]
+        flags += [f"varying={','.join(self.varying)}"] if self.varying else []
         return " ".join([tile, f"warps={self.warps}", *knobs, *flags])

@@ -1,5 +1,6 @@
 """Decides by whole replays what no single kernel can show: close calls in fusion, and overlap."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -55,6 +56,12 @@ class ReplayTuner:
             return usual
         found = {"launches": _launches(schedule), "overlapped": schedule.overlapped}
         cache.put(key, found | {"choices": asdict(choices)})
+        return schedule
+
+    def overlapped_if_proved(self, schedule: Schedule) -> Schedule:
+        if len(schedule.generated) == len(schedule.steps):
+            with contextlib.suppress(FuserError):  # an index is out of range, as the call will say
+                return self._timed(schedule)[1]
         return schedule
 
     def _search(self, usual: Schedule) -> tuple[Choices, Schedule]:

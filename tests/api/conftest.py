@@ -1,16 +1,17 @@
 import pytest
 
 from fuser.frontends import aten
+from fuser.frontends.aten.resizing import Resizable
 
 
 @pytest.fixture
 def captures(monkeypatch):
     """A list that grows by one each time a model is captured, the first step of compiling it."""
-    made, capture = [], aten.capture
+    made = []
 
-    def counted(*arguments):
-        made.append(None)
-        return capture(*arguments)
+    def counted(capture):
+        return lambda *arguments: made.append(None) or capture(*arguments)
 
-    monkeypatch.setattr(aten, "capture", counted)
+    monkeypatch.setattr(aten, "capture", counted(aten.capture))
+    monkeypatch.setattr(Resizable, "traced", counted(Resizable.traced))
     return made

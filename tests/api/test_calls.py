@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import dispatcher
+from fuser.api import catalogue, dispatcher
 from fuser.runtime.executable import Executable
 from perf.workloads import tf32
 from tests.api.models import Adapted, Counter, assert_agrees, network
@@ -149,7 +149,7 @@ def test_a_model_that_logs_its_calls_is_not_compiled_again_for_that(captures):
 
     model = Logging()
     model.register_forward_pre_hook(lambda _, arguments: log.append(len(arguments)))
-    fast = fuser.compile(model)
+    fast = fuser.compile(model, dynamic=False)
     for size in (2, 3, 2, 3):
         assert_agrees(fast, torch.neg, torch.ones(size))
     assert len(captures) == 2
@@ -191,9 +191,9 @@ def test_old_plans_do_not_pile_up(captures, monkeypatch):
         gc.collect()
         return sum(type(each) is Executable for each in gc.get_objects())
 
-    monkeypatch.setattr(dispatcher, "MOST_PLANS", 4)
-    monkeypatch.setattr(dispatcher, "MOST_ARENAS", 2)
-    fast, before = fuser.compile(torch.neg), executables()
+    monkeypatch.setattr(catalogue, "MOST_COMPILED", 4)
+    monkeypatch.setattr(dispatcher, "MOST_BOUND", 2)
+    fast, before = fuser.compile(torch.neg, dynamic=False), executables()
     for size in (1, 2, 1, 3, 1, 4, 1, 5, 1, 6):
         assert_agrees(fast, torch.neg, torch.ones(size))
     assert (executables() - before, len(captures)) == (2, 6)
@@ -209,7 +209,7 @@ def test_threads_get_their_own_results_while_others_compile(captures, device):
     expected, fast = list(map(model, inputs)), fuser.compile(model, tune="off")
     with ThreadPoolExecutor(4) as threads:
         torch.testing.assert_close(list(threads.map(fast, inputs)), expected)
-    assert len(captures) == 3
+    assert len(captures) == 2
 
 
 def test_threads_lose_none_of_each_others_changes(device):

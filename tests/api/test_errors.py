@@ -41,7 +41,7 @@ def test_an_uncapturable_model_is_told_its_place_and_another_way():
     error = refusal(fuser.compile(nn.Sequential(nn.ReLU(), Branching())), torch.ones(3))
     assert "depend on the values" in error.cause
     assert error.place.startswith(f"1 ({__file__}:")
-    assert "compile the parts around" in error.remedy
+    assert 'backend="fuser"' in error.remedy
 
 
 class Stepping(nn.Module):

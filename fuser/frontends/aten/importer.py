@@ -29,8 +29,14 @@ from fuser.ir.scalar import DTYPES, FLOATS
 
 Examples = Sequence[Tensor | None]
 Results = list[Node | None]
+ExampleOf = Callable[[fx.Node], Any]
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Unrolled, these would be several kernels for each step of the sequence.
 _RECURRENT = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
+
+
+def traced_example(node: fx.Node) -> Any:
+    return node.meta.get("val")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Importer:
     device: torch.device
     autocast: Autocast
     place_of: Callable[[fx.Node], str]
+    example_of: ExampleOf = traced_example
     # The ops whose decompositions are being imported. Inside one, nothing is left to PyTorch.
     decomposing: tuple[OpOverload, ...] = ()
 
@@ -54,11 +61,19 @@ class Importer:
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
                 is_literal = isinstance(found, Tensor)
-                values[node] = Value(ops.constant(found), node.meta["val"]) if is_literal else found
+                values[node] = (
+                    Value(ops.constant(found), self.example_of(node)) if is_literal else found
+                )
+            elif self._follows_from_sizes(node):
+                values[node] = self.example_of(node)
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
             else:
                 values[node] = self._placed(node, args, kwargs, needed)
+
+    def _follows_from_sizes(self, node: fx.Node) -> bool:
+        is_number = isinstance(traced_example(node), SYMBOLIC)
+        return is_number and not isinstance(self.example_of(node), SYMBOLIC)
 
     def _placed(self, node: fx.Node, args: Any, kwargs: Any, needed: set[fx.Node]) -> Any:
         if self.decomposing:
@@ -87,7 +102,7 @@ class Importer:
                 f"fuser cannot compile {getattr(op, '__name__', op)}",
                 remedy="Compile the parts around it.",
             )
-        example = node.meta.get("val")
+        example = self.example_of(node)
         examples = leaves(example) if op._schema.returns else []
         if isinstance(example, list | tuple) and len(example) == len(examples):
             read = {user.args[1] for user in node.users if user in needed}
@@ -160,7 +175,7 @@ class Importer:
         with torch.no_grad():
             module = make_fx(call.as_function(decomposition), tracing_mode="fake")(*examples)
         # Autocast has left its casts in the trace.
-        inner = replace(self, autocast={}, decomposing=(*self.decomposing, call.op))
+        inner = Importer(self.device, {}, self.place_of, decomposing=(*self.decomposing, call.op))
         results = inner.run(module, [Value(v.read(), v.example) for v in call.operands])
         return [value.read() if isinstance(value, Value) else None for value in results]
 

@@ -5,7 +5,7 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.fx import config as fx_config
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -24,11 +24,13 @@ from torch.utils import _pytree as pytree
 from fuser.errors import FuserError
 from fuser.frontends.aten.attributes import Attributes, attributes_of, changed_attributes
 from fuser.frontends.aten.exported import PLACE
-from fuser.frontends.aten.memory import Layout
 from fuser.frontends.aten.rebinding import TensorSlots
 from fuser.frontends.aten.stand_ins import StandIns
 from fuser.frontends.aten.state import ModelState, joined
 from fuser.frontends.aten.structure import Builder, dismantle
+
+# A tensor's position among a call's tensors, and one of its axes.
+Axis = tuple[int, int]
 
 _NOT_THE_MODEL = (
     str(Path(torch.__file__).parent) + "/",
@@ -36,6 +38,7 @@ _NOT_THE_MODEL = (
     contextlib.__file__,
     "<",
 )
+_BACKEND = 'torch.compile(model, backend="fuser")'
 _LONGEST_CAUSE = 300
 _UNLIKELY_SEED = 0x5EED_0F_7ACE
 _DATA_DEPENDENT = (
@@ -54,7 +57,15 @@ class Trace:
     # What the call would have assigned to attributes, had tracing not put them back.
     new_attributes: Attributes
 
-    def __init__(self, model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: tuple,
+        kwargs: dict[str, Any],
+        varying: Set[Axis] = frozenset(),
+    ) -> None:
+        """The sizes of the `varying` axes are symbols in the program."""
+        self.input_names = _input_names(args, kwargs)
         self._leaves, self._spec = pytree.tree_flatten((args, kwargs))
         self._model, self.state = model, ModelState(model, self._leaves)
         self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
@@ -64,7 +75,7 @@ class Trace:
         )
         self._stand_ins = StandIns(self.device)
         self._root = _Root(list(self.state.roots.values()), self._call)
-        self._export()
+        self._export(varying)
 
     def place_of(self, node: fx.Node) -> str:
         """The path of the module that made the call."""
@@ -81,12 +92,16 @@ class Trace:
         tables = self.program.state_dict, self.program.constants
         return self._stand_ins.original(next(t[target] for t in tables if target in t))
 
-    def _export(self) -> None:
+    def _export(self, varying: Set[Axis]) -> None:
         for tensor in self.tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise FuserError("an argument is sparse or nested", remedy="Pass dense tensors.")
         # Fresh tensors, since export would take one that is passed twice for one input.
         examples = tuple(self._stand_ins.fake(t, t.stride()) for t in self.tensors)
+        symbols = tuple(
+            {axis: Dim.AUTO for number, axis in varying if number == position}
+            for position in range(len(examples))
+        )
         try:
             with (
                 torch.random.fork_rng([]),
@@ -98,7 +113,12 @@ class Trace:
                 mock.patch.object(torch._C, "_get_cudnn_allow_tf32", lambda: None),
                 self._stand_ins.installed(self._root),
             ):
-                self.program = torch.export.export(self._root, examples, strict=False)
+                self.program = torch.export.export(
+                    self._root,
+                    examples,
+                    dynamic_shapes=(symbols,) if varying else None,
+                    strict=False,
+                )
         except FuserError:
             raise
         except Exception as error:
@@ -136,18 +156,19 @@ class Trace:
             if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
                 line = f"{frame.f_code.co_filename}:{number}"
         place = f"{path} ({line})" if path and line else path or line
-        elsewhere = "compile the parts around this step"
         if isinstance(error, _DATA_DEPENDENT):
             return FuserError(
                 "the model's control flow or shapes depend on the values in a tensor",
                 place=place,
-                remedy=f"Write the choice with torch.where, or {elsewhere}.",
+                remedy=f"Write the choice with torch.where, or use {_BACKEND}, which compiles the "
+                "parts around it.",
             )
         summary = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE]
         return FuserError(
             f"the model could not be traced: {type(error).__name__}: {summary}",
             place=place,
-            remedy=f"Check that PyTorch runs it on these arguments. If so, {elsewhere}.",
+            remedy=f"Check that PyTorch runs it on these arguments. If so, use {_BACKEND}, which "
+            "compiles the parts around this step.",
         )
 
 
@@ -162,8 +183,17 @@ class _Root(nn.Module):
         return self.call(tensors)
 
 
-def _snapshot(arguments: Any) -> list[tuple[int, Layout]]:
-    return [(id(tensor), Layout.of(tensor)) for tensor in dismantle(arguments)[0]]
+def _input_names(args: tuple, kwargs: dict[str, Any]) -> list[str]:
+    named = {f"arg{position}": value for position, value in enumerate(args)}, kwargs
+    return [
+        f"{path[1].key}{pytree.keystr(path[2:])}"  # type: ignore[attr-defined]
+        for path, leaf in pytree.tree_flatten_with_path(named)[0]
+        if isinstance(leaf, Tensor)
+    ]
+
+
+def _snapshot(arguments: Any) -> list[tuple[Any, ...]]:
+    return [(id(t), t.shape, t.stride(), t.storage_offset()) for t in dismantle(arguments)[0]]
 
 
 def _copied(argument: Any) -> Any:
@@ -173,7 +203,8 @@ def _copied(argument: Any) -> Any:
         raise FuserError(
             f"an argument of type {type(argument).__name__} holds tensors that fuser cannot follow",
             remedy="Pass them in tuples, lists or dicts, or register the type as a pytree, for "
-            "instance with torch.export.register_dataclass.",
+            f"instance with torch.export.register_dataclass. {_BACKEND} follows any object, such "
+            "as a KV cache.",
         )
     return build([])
 

@@ -1,0 +1,53 @@
+"""The plans that have been made for a model. It holds none of the model's weights."""
+
+from collections.abc import Hashable
+
+from fuser.api.resizer import Resizer
+from fuser.api.specialisation import Specialisation
+
+# Past these, the least recently used goes. A resized plan is cheap to make again.
+MOST_COMPILED, MOST_RESIZED = 256, 32
+
+# What of a call decides its plan, and the description of the model's state.
+Key = tuple[Hashable, Hashable]
+
+
+class Catalogue:
+    """Each table has the least recently used first. A `family` is a key without the sizes."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[Key, Specialisation] = {}
+        self._resized: dict[Key, Specialisation] = {}
+        self._resizers: dict[Key, tuple[Key, Resizer]] = {}
+
+    @property
+    def plans(self) -> dict[Key, Specialisation]:
+        return self._compiled | self._resized
+
+    def plan(self, key: Key) -> Specialisation | None:
+        for table in (self._compiled, self._resized):
+            if key in table:
+                table[key] = table.pop(key)
+                return table[key]
+        return None
+
+    def resizer(self, family: Key) -> Resizer | None:
+        first, resizer = self._resizers.get(family, (None, None))
+        return resizer if first and self.plan(first) else None
+
+    def add_compiled(self, key: Key, made: Specialisation, family: Key | None) -> None:
+        """With a `family`, calls of other sizes will start from it, if it is the first."""
+        self._compiled[key] = made
+        if family and family not in self._resizers:
+            self._resizers[family] = key, Resizer(made)
+        _trim(self._compiled, MOST_COMPILED)
+        self._resizers = {f: r for f, r in self._resizers.items() if r[0] in self._compiled}
+
+    def add_resized(self, key: Key, made: Specialisation) -> None:
+        self._resized[key] = made
+        _trim(self._resized, MOST_RESIZED)
+
+
+def _trim(table: dict[Key, Specialisation], most: int) -> None:
+    for key in list(table)[:-most]:
+        del table[key]

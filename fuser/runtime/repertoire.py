@@ -1,0 +1,139 @@
+"""The kernels that a model has needed at some sizes, made general enough to serve at others."""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fuser.codegen.kernels import Kernel, draft
+from fuser.codegen.literals import Text, lifts_for
+from fuser.fusion.candidates import untuned_config
+from fuser.fusion.cost import estimate_us
+from fuser.fusion.siblings import Bundle
+from fuser.ir.nodes import View
+from fuser.runtime.schedule import Generated, Schedule
+from fuser.targets.config import Config
+
+_MOST_EXAMPLES, _MOST_FORMS = 10, 24
+# A tile is worth a binary of its own only if the nearest one would be this much slower, or larger.
+_SLOWER, _LARGER = 1.25, 4
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A config for many sizes, and the work of the bundle that it was chosen for."""
+
+    config: Config
+    work: int
+
+
+class Repertoire:
+    """A *site* is a step's place in the model, which is the same at every size."""
+
+    def __init__(self, tuned: Schedule) -> None:
+        self._target, self._tuned = tuned.target, tuned
+        self._verified = {step.signature: step for step in tuned.generated}
+        self._keys = {kernel.key for kernel in tuned.kernels}
+        self._examples: deque[dict[Hashable, Generated]] = deque(maxlen=_MOST_EXAMPLES)
+        self._forms: dict[Hashable, deque[_Form]] = defaultdict(lambda: deque(maxlen=_MOST_FORMS))
+
+    def covering(self, schedule: Schedule) -> Schedule | None:
+        """The schedule in known kernels alone, with the config of the nearest size for each."""
+        steps = {}
+        for site, step in _distinct(schedule):
+            known = self._verified.get(step.signature) or next(self._fits(site, step.bundle), None)
+            if known is None:
+                return None
+            steps[step.signature] = known
+        return schedule.with_steps(steps)
+
+    def learn(self, schedules: Sequence[Schedule]) -> list[Kernel]:
+        """Takes in untuned schedules, and returns the new kernels with which it covers them."""
+        tuned = [] if self._examples else [self._tuned]
+        self._examples += (dict(_sites(schedule)) for schedule in (*tuned, *schedules))
+        needed = {site for each in schedules for site, _ in self._unverified(each)}
+        steps = [
+            self._generalised(site, step.bundle, self._portable(step))
+            for schedule in tuned
+            for site, step in _distinct(schedule)
+            if site in needed
+        ]
+        for schedule in schedules:
+            for site, step in self._unverified(schedule):
+                if not any(
+                    self._suits(each.config, step) for each in self._fits(site, step.bundle)
+                ):
+                    configs = (form.config for form in self._nearest(site, step.bundle))
+                    config = next((c for c in configs if self._suits(c, step)), step.config)
+                    steps.append(self._generalised(site, step.bundle, config))
+        return [kernel for step in steps for kernel in step.kernels]
+
+    def forget(self, kernel: Kernel) -> None:
+        """For one that does not build."""
+        self._keys.discard(kernel.key)
+
+    def _unverified(self, schedule: Schedule) -> list[tuple[Hashable, Generated]]:
+        return [pair for pair in _distinct(schedule) if pair[1].signature not in self._verified]
+
+    def _nearest(self, site: Hashable, bundle: Bundle) -> list[_Form]:
+        work = _work(bundle)
+        return sorted(self._forms.get(site, ()), key=lambda form: abs(math.log(form.work / work)))
+
+    def _fits(self, site: Hashable, bundle: Bundle) -> Iterator[Generated]:
+        for form in self._nearest(site, bundle):
+            step = Generated.of(bundle, form.config, self._target)
+            if all(kernel.key in self._keys for kernel in step.kernels):
+                yield step
+
+    def _suits(self, config: Config, untuned: Generated) -> bool:
+        ours, own = (estimate_us(untuned.bundle, c, self._target) for c in (config, untuned.config))
+        tile, own_tile = (c.rows * c.columns for c in (config, untuned.config))
+        return ours <= _SLOWER * own and tile <= _LARGER * own_tile
+
+    def _portable(self, tuned: Generated) -> Config:
+        """What needs measuring has been verified for one size, and one binary, only."""
+        config = replace(tuned.config, counted=False)
+        return untuned_config(tuned.bundle, self._target) if config.needs_measuring else config
+
+    def _generalised(self, site: Hashable, bundle: Bundle, config: Config) -> Generated:
+        """What differs between this bundle and the site's at other sizes becomes an argument."""
+        others = [example[site].bundle for example in self._examples if site in example]
+        config = replace(config, varying=(), lifted=())
+        sizes = [draft(each, config, self._target)[1] for each in (bundle, *others)]
+        varying = {name for name, _ in set.union(*sizes) - set.intersection(*sizes)}
+        config = replace(config, varying=tuple(sorted(varying)))
+        drafts = [draft(each, config, self._target)[0] for each in (bundle, *others)]
+        lifted = lifts_for([[Text.of(k.source) for k in each.kernels] for each in drafts])
+        step = Generated.of(bundle, replace(config, lifted=lifted), self._target)
+        self._forms[site].append(_Form(step.config, _work(bundle)))
+        self._keys.update(kernel.key for kernel in step.kernels)
+        return step
+
+
+def _work(bundle: Bundle) -> int:
+    return 1 + sum(group.flops + group.bytes for group in bundle)
+
+
+def _sites(schedule: Schedule) -> Iterator[tuple[Hashable, Generated]]:
+    """Steps of one site take the same templates and tiles, whatever their sizes."""
+    seen: Counter[Hashable] = Counter()
+    for step in schedule.generated:
+        kind: Any = tuple(
+            (
+                group.block,
+                bool(group.contractions) and group.contractions[0].uses_tensor_cores,
+                *((type(n), n.origin) for n in group.nodes if n.operands and type(n) is not View),
+            )
+            for group in step.bundle
+        )
+        seen[kind] += 1
+        yield (kind, seen[kind]), step
+
+
+def _distinct(schedule: Schedule) -> list[tuple[Hashable, Generated]]:
+    """The first step of each signature, with its site."""
+    first: dict[Hashable, tuple[Hashable, Generated]] = {}
+    for site, step in _sites(schedule):
+        first.setdefault(step.signature, (site, step))
+    return list(first.values())
