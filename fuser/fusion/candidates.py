@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -24,8 +25,8 @@ from fuser.fusion.group import Group
 from fuser.fusion.large_tiles import persistent_configs
 from fuser.fusion.siblings import Bundle
 from fuser.ir.graph import upstream
-from fuser.ir.nodes import Attention, Contract, Fill, Node, Reduce
-from fuser.ir.scalar import FP8
+from fuser.ir.nodes import Attention, Contract, Fill, Map, Node, Reduce
+from fuser.ir.scalar import FLOAT_FUNCTIONS, FP8
 from fuser.targets import Target
 from fuser.targets.config import Config
 from fuser.targets.spaces import Tile
@@ -39,13 +40,34 @@ _MOST_VECTORS = 4
 _WORTH_A_LAUNCH = 0.75
 # Elements in the tiles with which a group norm merges its statistics.
 _LARGEST_MERGE = 4096
+# Functions that no GPU has an instruction for. Their polynomials need registers of their own.
+_POLYNOMIALS = {*FLOAT_FUNCTIONS, "pow", "atan2"} - {"exp", "exp2", "sqrt", "rsqrt", "sigmoid"}
+# The depth of a step that two of AMD's matrix instructions share.
+_PACKED_BYTES = 64
 
 
 def untuned_config(bundle: Bundle, target: Target) -> Config:
     ranked = [config for config in ranked_configs(bundle, target) if not config.needs_measuring]
+    ranked = [config for config in ranked if not _may_spill(bundle, config, target)] or ranked
     single = next((config for config in ranked if not config.has_second_launch), ranked[0])
     best, plain = (estimate_us(bundle, config, target) for config in (ranked[0], single))
     return ranked[0] if best < _WORTH_A_LAUNCH * plain else single
+
+
+def _may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
+    """Whether full accumulators leave too little for a second weight's tile, or for a polynomial.
+
+    From sm90 on, the operands stay in shared memory, which leaves room.
+    """
+    room = _REGISTERS * config.warps * target.warp_size
+    return target.matrix_rows == VECTOR and any(
+        len(group.contractions) * config.rows * config.columns >= room
+        and (
+            len(group.contractions) > 1
+            or any(isinstance(node, Map) and node.op in _POLYNOMIALS for node in group.nodes)
+        )
+        for group in bundle
+    )
 
 
 def ranked_configs(bundle: Bundle, target: Target) -> list[Config]:
@@ -138,13 +160,14 @@ def _contraction(bundle: Bundle, target: Target) -> Iterator[Config]:
         staged = max(staged_bytes(group, tile) for group in bundle)
         # Without a pipeline, a prologue's loads go to registers and need no shared memory.
         depths = [n for n in space.stages if min(n, steps) * staged <= target.shared_bytes] or [1]
-        for split, stages, knobs in itertools.product(space.splits, depths, space.knobs):
+        fitting = _knobs(rows, columns, depth * node.source.dtype.itemsize, target)
+        for split, stages, knobs in itertools.product(space.splits, depths, fitting):
             stages = min(stages, ceil_div(steps, split))
             starved = outputs * split <= 2 * target.processors * rows * columns
             can_split = starved and steps >= split and not gated
             if split == 1 or can_split:
                 split = ceil_div(steps, ceil_div(steps, split))
-                config = Config(template, rows, columns, depth, warps, stages, split, *knobs)
+                config = Config(template, rows, columns, depth, warps, stages, split, **knobs)
                 yield from [config, replace(config, counted=split > 1)]
     if sizes[0].rows <= _MOST_VECTORS and not (first.swept or first.inner or first.addend or gated):
         for (elements, warps), columns in itertools.product(space.streaming_tiles[-2:], (2, 8, 32)):
@@ -197,7 +220,8 @@ def _attention(node: Attention, inner: Contract | None, target: Target) -> Itera
         rows, columns = fit(tile[0], size.queries, VECTOR), fit(tile[1], size.keys, VECTOR)
         held = rows * (value_width + columns) * itemsize // 2
         roomy = held <= _REGISTERS * tile[3] * target.warp_size
-        for stages, knobs in itertools.product((1, *space.stages[:2]), space.knobs):
+        fitting = _knobs(rows, columns, min(columns, key_width) * itemsize, target)
+        for stages, knobs in itertools.product((1, *space.stages[:2]), fitting):
             stages = stages + 1 if inner else min(stages, ceil_div(size.keys, columns))
             streamed = stages * columns * (key_width + value_width)
             shared = (streamed + rows * (key_width + columns)) * itemsize
@@ -206,8 +230,18 @@ def _attention(node: Attention, inner: Contract | None, target: Target) -> Itera
                 tile == smallest and stages <= 1 + bool(inner)
             ):
                 yield Config(
-                    "attention", rows, columns, 32 if inner else 0, tile[3], stages, 1, *knobs
+                    "attention", rows, columns, 32 if inner else 0, tile[3], stages, **knobs
                 )
+
+
+def _knobs(rows: int, columns: int, depth_bytes: int, target: Target) -> list[dict[str, Any]]:
+    """Those whose matrix instructions fit inside every part of the tile."""
+    narrowest = min(rows, *(part for _, part in tile_parts(columns)))
+    return [
+        knobs._asdict()
+        for knobs in target.space.knobs
+        if knobs.mfma <= narrowest and (knobs.kpack == 1 or depth_bytes >= _PACKED_BYTES)
+    ]
 
 
 def _dense_extras(node: Attention) -> list[Node]:

@@ -45,8 +45,10 @@ def _compile(job: Job) -> Binary:
     else:
         extension, usage = "hsaco", compiled.asm["amdgcn"]
         registers = _number(r"\.vgpr_count:\s+(\d+)", usage)
-        spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", usage)
-        tensor_cores = re.search(r"\bv_mfma", usage)
+        # LLVM also reserves scratch for scalars that it then keeps in a register's lanes.
+        is_used = re.search(r"\bscratch_store|Folded Spill", usage)
+        spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", usage) if is_used else 0
+        tensor_cores = re.search(r"\bv_(mfma|wmma)", usage)
     return Binary(
         code=base64.b64encode(files[extension].read_bytes()).decode(),
         extension=extension,

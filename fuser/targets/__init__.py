@@ -41,7 +41,9 @@ class Target:
     @property
     def fp8(self) -> torch.dtype | None:
         """The e4m3 type that its tensor cores multiply, if there is one."""
-        if isinstance(self.architecture, int) and self.architecture < 89:
+        if isinstance(self.architecture, int):
+            return torch.float8_e4m3fn if self.architecture >= 89 else None
+        if self.architecture.startswith(("gfx90a", "gfx11")):
             return None
         return torch.float8_e4m3fnuz if self.architecture == "gfx942" else torch.float8_e4m3fn
 
@@ -61,21 +63,22 @@ TARGETS = {
         Target(
             "sm100", "cuda", 100, spaces.NVIDIA, 32, 227 << 10, 148, 1800, 75, 7000, matrix_rows=64
         ),
-        Target("gfx942", "hip", "gfx942", spaces.AMD, 64, 64 << 10, 304, 1000, 130, 4500),
+        Target("gfx942", "hip", "gfx942", spaces.CDNA3, 64, 64 << 10, 304, 1000, 130, 4500),
         Target(
-            "gfx950",
-            "hip",
-            "gfx950",
-            spaces.AMD,
-            64,
-            160 << 10,
-            256,
-            2000,
-            140,
-            7000,
-            tf32="bf16x3",
+            "gfx950", "hip", "gfx950", spaces.CDNA4, 64, 160 << 10, 256, 2000, 140, 7000, "bf16x3"
         ),
     )
+}
+
+_RADEON = Target("gfx1100", "hip", "gfx1100", spaces.RDNA, 32, 64 << 10, 48, 120, 60, 900, "bf16x3")
+# AMD's cards that have matrix instructions, by how their architectures' names start.
+_AMD_FAMILIES = {
+    "gfx90a": Target(
+        "gfx90a", "hip", "gfx90a", spaces.CDNA3, 64, 64 << 10, 104, 180, 45, 1600, "bf16x3"
+    ),
+    "gfx942": TARGETS["gfx942"],
+    "gfx950": TARGETS["gfx950"],
+    **dict.fromkeys(("gfx110", "gfx115", "gfx120"), _RADEON),
 }
 
 INTERPRETER = Target(
@@ -102,10 +105,24 @@ def target_of(device: torch.device) -> Target:
             remedy="Move the model and its arguments to a GPU or the CPU. "
             "`fuser.explain` plans a model without running it.",
         )
-    card: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        known = target_named(card.gcnArchName.partition(":")[0])
-        return replace(known, processors=card.multi_processor_count)
+    card = torch.cuda.get_device_properties(device)
+    known = _amd_target(card) if torch.version.hip else _nvidia_target(card)
+    return replace(known, processors=card.multi_processor_count)
+
+
+def _amd_target(card: Any) -> Target:
+    """ROCm's PyTorch calls its cards `cuda` too. Their names read as gfx942:sramecc+:xnack-."""
+    architecture = card.gcnArchName.partition(":")[0]
+    for family, known in _AMD_FAMILIES.items():
+        if architecture.startswith(family):
+            return replace(known, name=architecture, architecture=architecture)
+    raise FuserError(
+        f"{card.name} is {architecture}, and fuser has no kernels for it",
+        remedy="Use an Instinct MI200, MI300 or MI350, or a Radeon of RDNA 3 or 4.",
+    )
+
+
+def _nvidia_target(card: Any) -> Target:
     architecture = card.major * 10 + card.minor
     if architecture < 80:
         raise FuserError(
@@ -118,6 +135,5 @@ def target_of(device: torch.device) -> Target:
         known,
         name=f"sm{architecture}",
         architecture=architecture,
-        processors=card.multi_processor_count,
         shared_bytes=card.shared_memory_per_block_optin,
     )

@@ -1,9 +1,18 @@
 """The tiles worth trying on each family of GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 # rows, columns, depth, warps
 Tile = tuple[int, int, int, int]
+
+
+class Knobs(NamedTuple):
+    """The fields of a `Config` that only AMD's compiler reads."""
+
+    waves: int = 0
+    mfma: int = 0
+    kpack: int = 1
 
 
 @dataclass(frozen=True)
@@ -20,8 +29,8 @@ class SearchSpace:
     streaming_tiles: tuple[tuple[int, int], ...]
     # The longest row that one program holds whole.
     longest_row: int
-    # Pairs of `waves_per_eu` and `matrix_instr_nonkdim`.
-    knobs: tuple[tuple[int, int], ...] = ((0, 0),)
+    # The cost model cannot tell them apart, so an untuned kernel takes the first.
+    knobs: tuple[Knobs, ...] = (Knobs(),)
 
 
 _SMALL_TILES = (
@@ -56,7 +65,8 @@ NVIDIA = SearchSpace(
     longest_row=16384,
 )
 
-AMD = SearchSpace(
+# AMD's Instinct cards, whose waves are 64 wide.
+CDNA3 = SearchSpace(
     tensor_tiles=(
         *_SMALL_TILES,
         *((128, 128, 32, 4), (128, 128, 64, 4), (128, 128, 64, 8)),
@@ -72,7 +82,18 @@ AMD = SearchSpace(
     splits=(1, 2, 3, 4, 6, 9, 18),
     streaming_tiles=((256, 1), (512, 2), (1024, 2), (2048, 4), (4096, 8)),
     longest_row=16384,
-    knobs=((0, 16), (2, 16), (0, 32)),
+    knobs=(Knobs(mfma=16), Knobs(mfma=16, kpack=2), Knobs(waves=2, mfma=16), Knobs(mfma=32)),
+)
+# Its instructions are twice as deep, and Triton ignores `kpack`.
+CDNA4 = replace(CDNA3, knobs=tuple(knobs for knobs in CDNA3.knobs if knobs.kpack == 1))
+
+# AMD's Radeon cards, whose waves are 32 wide and whose matrix instruction has one shape.
+RDNA = replace(
+    NVIDIA,
+    tensor_tiles=(*_SMALL_TILES, (128, 128, 32, 8), (128, 128, 64, 8)),
+    attention_tiles=((16, 16, 0, 1), (32, 32, 0, 2), (64, 32, 0, 4), (128, 32, 0, 8)),
+    stages=(1, 2),
+    knobs=(Knobs(), Knobs(waves=2)),
 )
 
 # The interpreter pays for each operation, not for each element, so its tiles are huge.

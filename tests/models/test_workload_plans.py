@@ -2,12 +2,14 @@
 
 import pytest
 
+from fuser.targets import TARGETS
 from perf.planning import Exported, build_plan
 from perf.workloads import WORKLOADS
 
-TARGETS = ("sm80", "sm90", "gfx942")
+# Where no untuned kernel of the eight models with stored figures may spill, frozen or not.
+WITHOUT_SPILLS = "sm90", "gfx942", "gfx950"
 # The smallest that has matmuls, convolutions, attention and norms.
-ALWAYS_BUILT = "tiny_classifier"
+ALWAYS_BUILT = [("tiny_classifier", target) for target in ("sm80", *WITHOUT_SPILLS)]
 
 
 @pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if each.peer_launches])
@@ -38,15 +40,14 @@ def test_one_with_no_stored_figures_plans_with_no_fallbacks(name):
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        pytest.param(name, target, marks=[pytest.mark.slow] * (name != ALWAYS_BUILT))
+        pytest.param(name, target, marks=[pytest.mark.slow] * ((name, target) not in ALWAYS_BUILT))
         for name, each in WORKLOADS.items()
         for target in (TARGETS if each.peer_launches else ["sm90"])
     ],
 )
 def test_every_kernel_builds_and_contracts_on_tensor_cores(name, target):
-    """Those that have targets for sm90 must not spill there, frozen or not."""
     exported = Exported(WORKLOADS[name].build("meta"))
-    is_held_to_more = target == "sm90" and WORKLOADS[name].peer_launches
+    is_held_to_more = target in WITHOUT_SPILLS and WORKLOADS[name].peer_launches
     for freeze in (False, True) if is_held_to_more else (False,):
         built = build_plan(exported.plan(target, freeze=freeze))
         assert built.contracting > 0
