@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +24,13 @@ def test_the_examples_run_and_print_what_is_shown(name, capsys, tmp_path, monkey
     exec("\n".join(blocks(name, "python")), {})
     printed = capsys.readouterr().out
     assert [shown for shown in blocks(name, "text") if shown not in printed] == []
+
+
+def test_the_recipes_for_contributors_work(tmp_path):
+    """In a process of their own, since they add to fuser's tables."""
+    (tmp_path / "recipes.py").write_text("\n".join(blocks("CONTRIBUTING.md", "python")))
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "recipes.py"], cwd=tmp_path, env=os.environ | paths, check=True)
 
 
 def test_the_list_of_ops_is_current():
