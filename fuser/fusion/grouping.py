@@ -24,6 +24,8 @@ def form_groups(partition: Partition) -> list[Group]:
     stored = _choose_stored(partition, clusters)
     groups = []
     needed = {element.node for element in partition.held.values()}
+    # A fallback is run for a result that is empty too: that is how collectives are kept.
+    needed.update(node for node in partition.graph.outputs if isinstance(node, Opaque))
     for cluster in reversed(clusters):
         outputs = [node for node in cluster.members if node in needed]
         if outputs:

@@ -14,6 +14,7 @@ from fuser.frontends.aten.recording import Recording
 from fuser.frontends.aten.state import joined
 from fuser.frontends.aten.tracing import Trace
 from fuser.frontends.capture import Capture
+from fuser.ir.graph import Graph
 from fuser.ir.printer import format_graph
 
 
@@ -56,6 +57,7 @@ def capture(
     # A tensor that is made once, and not from the arguments, is only a cache.
     if tensors and differs(second := following(tensors)):
         graph = _imported(Trace(remembered, args, kwargs)).graph
+        graph = Graph(graph.inputs, graph.outputs[: len(tensors)])  # without its effects
         if len(second.writes) > len(captured.writes) or any(map(graph.users, graph.inputs)):
             remedy = "Call the model once before compiling it, or make the tensor a buffer."
             raise _unkept_state(

@@ -1,11 +1,8 @@
 """Runs `torch.export` on any callable, and tells its failures in a few lines."""
 
 import contextlib
-import io
-import logging
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,11 +19,18 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
-from fuser.frontends.aten.attributes import Attributes, attributes_of, changed_attributes
+from fuser.frontends.aten.attributes import (
+    Assignments,
+    Attributes,
+    attributes_of,
+    changed_attributes,
+)
+from fuser.frontends.aten.collectives import Collectives
 from fuser.frontends.aten.exported import PLACE
+from fuser.frontends.aten.isolation import isolated, placed, quiet, unseeded
 from fuser.frontends.aten.rebinding import TensorSlots
 from fuser.frontends.aten.stand_ins import StandIns
-from fuser.frontends.aten.state import ModelState, joined
+from fuser.frontends.aten.state import ModelState
 from fuser.frontends.aten.structure import Builder, dismantle
 
 # A tensor's position among a call's tensors, and one of its axes.
@@ -40,7 +44,6 @@ _NOT_THE_MODEL = (
 )
 _BACKEND = 'torch.compile(model, backend="fuser")'
 _LONGEST_CAUSE = 300
-_UNLIKELY_SEED = 0x5EED_0F_7ACE
 _DATA_DEPENDENT = (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -73,24 +76,19 @@ class Trace:
         self.device = next(
             (d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu")
         )
-        self._stand_ins = StandIns(self.device)
-        self._root = _Root(list(self.state.roots.values()), self._call)
+        self._stand_ins = StandIns(self.device, self.state.tensors)
+        self._root = nn.ModuleList(self.state.roots.values())
         self._export(varying)
 
-    def place_of(self, node: fx.Node) -> str:
+    @staticmethod
+    def place_of(node: fx.Node) -> str:
         """The path of the module that made the call."""
-        if (place := node.meta.get("custom", {}).get(PLACE)) is not None:
-            return place
-        for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
-            if path.startswith("roots."):
-                number, _, rest = path.removeprefix("roots.").partition(".")
-                return joined(list(self.state.roots)[int(number)], rest)
-        return ""
+        return node.meta.get("custom", {}).get(PLACE, "")
 
     def held(self, target: str) -> Tensor:
-        """The model's own tensor for a parameter, buffer or constant of the program."""
-        tables = self.program.state_dict, self.program.constants
-        return self._stand_ins.original(next(t[target] for t in tables if target in t))
+        """The model's own tensor for a buffer or a constant of the program."""
+        buffers, constants = self._stand_ins.buffers, self.program.constants
+        return self._stand_ins.original(buffers[target] if target in buffers else constants[target])
 
     def _export(self, varying: Set[Axis]) -> None:
         for tensor in self.tensors:
@@ -104,17 +102,14 @@ class Trace:
         )
         try:
             with (
-                torch.random.fork_rng([]),
+                isolated(),
                 torch.no_grad(),
                 quiet(),
                 # These take a fifth of the time. Older versions have no such switch.
                 mock.patch.object(fx_config, "do_not_emit_stack_traces", True, create=True),
-                # Export saves this older switch, which raises once the newer ones have been set.
-                mock.patch.object(torch._C, "_get_cudnn_allow_tf32", lambda: None),
-                self._stand_ins.installed(self._root),
             ):
                 self.program = torch.export.export(
-                    self._root,
+                    _Root(self._stand_ins, self._call),
                     examples,
                     dynamic_shapes=(symbols,) if varying else None,
                     strict=False,
@@ -130,23 +125,24 @@ class Trace:
         args, kwargs = arguments = pytree.tree_unflatten(leaves, self._spec)
         before = _snapshot(arguments)
         slots, attributes = TensorSlots(self._root), attributes_of(self._root)
-        torch.default_generator.manual_seed(_UNLIKELY_SEED)
-        with self._stand_ins:
+        with (
+            Assignments(self._root) as assignments,
+            unseeded(),
+            placed(self.state.names),
+            self._stand_ins,
+            Collectives(self.device).traced() as token,
+        ):
             results, self.build_result = dismantle(self._model(*args, **kwargs))
             self._stand_ins.scalar_indices.require_unchanged()
+            results = self._stand_ins.seen(results)
             results = slots.write_back(results, self._stand_ins.used_as, self.state.names)
-        self.new_attributes = changed_attributes(self._root, attributes)
-        if torch.initial_seed() != _UNLIKELY_SEED:
-            raise FuserError(
-                "the model seeds the random generator, which a compiled call would not repeat",
-                remedy="Seed it before each call instead.",
-            )
+            self.new_attributes = changed_attributes(self._root, attributes) if assignments else {}
         if _snapshot(arguments) != before:
             raise FuserError(
                 "the model changes which tensors an argument holds, or the shape of an argument",
                 remedy="Return the new tensors instead, or change only the old ones' values.",
             )
-        return tuple(results)
+        return (*results, *token)
 
     def _explained(self, error: Exception) -> FuserError:
         path = line = ""
@@ -173,13 +169,15 @@ class Trace:
 
 
 class _Root(nn.Module):
-    """Owns the model's modules, so that export swaps their weights and records their paths."""
+    """It owns none of the model's modules: export would swap their weights under other threads."""
 
-    def __init__(self, roots: list[nn.Module], call: Callable[..., tuple[Tensor, ...]]) -> None:
+    def __init__(self, stand_ins: StandIns, call: Callable[..., tuple[Tensor, ...]]) -> None:
         super().__init__()
-        self.roots, self.call = nn.ModuleList(roots), call
+        self.stand_ins, self.call = stand_ins, call
+        self._buffers.update(stand_ins.buffers)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        self.stand_ins.adopt(self._buffers)
         return self.call(tensors)
 
 
@@ -207,15 +205,3 @@ def _copied(argument: Any) -> Any:
             "as a KV cache.",
         )
     return build([])
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """On a failure, export logs and prints the whole graph so far."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
