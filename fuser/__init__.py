@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fuser.errors import FuserError
 
 if TYPE_CHECKING:
-    from fuser.api import Compiled, check, compile, explain
+    from fuser.api import Compiled, check, compile, explain, load
     from fuser.frontends.program import Program
     from fuser.frontends.read import read
     from fuser.report.findings import Report
@@ -21,12 +21,13 @@ __all__ = [
     "check",
     "compile",
     "explain",
+    "load",
     "read",
 ]
 
 # PyTorch takes seconds to import, so each name is loaded when it is first used.
 _HOMES = {
-    **dict.fromkeys(("Compiled", "check", "compile", "explain"), "fuser.api"),
+    **dict.fromkeys(("Compiled", "check", "compile", "explain", "load"), "fuser.api"),
     "Program": "fuser.frontends.program",
     "read": "fuser.frontends.read",
     "Plan": "fuser.report.plan",

@@ -1,5 +1,6 @@
 """The module that `fuser.compile` returns."""
 
+import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -101,6 +102,15 @@ class Compiled(nn.Module):
     def refresh(self) -> None:
         """Renews the snapshot that `freeze=True` took, from the model as it now is."""
         self._dispatcher.refresh()
+
+    @telling_failures()
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes every plan for the model as it now is, and the weights, for `fuser.load`."""
+        from fuser.api.saving import save_plans  # only a saved build needs its schema
+
+        if not self._dispatcher.present_plans() and (call := self._source.declared_call()):
+            self.prepare(call)
+        save_plans(Path(path), self._source, self._dispatcher.present_plans())
 
     def _device(self) -> torch.device | None:
         return self._buffers["_home"].device if self._source.is_file else None  # type: ignore[union-attr]

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from fuser.api.sources import Source
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
@@ -34,19 +32,17 @@ class Options:
 
     def frozen(self, source: Source, capture: Capture) -> set[str]:
         """The weights to snapshot. One that the call itself changes stays live."""
-        if not (self.freeze or source.is_file):
-            return set()
-        return {name for name in capture.weights if name not in capture.writes}
+        return source.frozen(capture, asked=self.freeze or self.precision == "fp8")
 
     def schedule(
         self, source: Source, capture: Capture, target: Target, choices: Choices = USUAL
     ) -> Schedule:
-        precision = self._precision(source, target)
+        precision = self._precision(source, capture, target)
         return make_schedule(
             capture.graph, target, precision, self.frozen(source, capture), choices
         )
 
-    def _precision(self, source: Source, target: Target) -> Precision:
+    def _precision(self, source: Source, capture: Capture, target: Target) -> Precision:
         match self.precision:
             case "tf32":
                 return Precision(tf32_matmul=True, tf32_conv=True)
@@ -64,10 +60,4 @@ class Options:
                 )
             case "fp8":
                 return Precision(fp16=True, fp8=target.fp8)
-        return tf32_switches() if target.is_gpu and not source.is_file else Precision()
-
-
-def tf32_switches() -> Precision:
-    """PyTorch's own, which apply on a GPU only."""
-    get = torch._C._get_fp32_precision_getter
-    return Precision(get("cuda", "matmul") == "tf32", get("cuda", "conv") == "tf32")
+        return source.precision(capture, target)

@@ -1,5 +1,6 @@
-"""The two kinds of thing that compile: a live PyTorch model, and a program from a file."""
+"""What compiles: a live PyTorch model, or a program from a file. See also `loaded`."""
 
+import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,15 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from fuser.errors import FuserError
 from fuser.frontends import aten
 from fuser.frontends.capture import Capture
 from fuser.frontends.program import Program
+from fuser.passes.precision import Precision
 from fuser.runtime.backend import Backend
 from fuser.runtime.schedule import Schedule
+from fuser.targets import Target
 
 Call = tuple[tuple, dict[str, Any]]
 
@@ -24,6 +27,7 @@ class Source(ABC):
     is_file: bool
     # What has to be watched for changes between calls.
     model: Any = None
+    program: Program | None = None
     # Whether it can be captured at sizes that no call has had.
     is_resizable = True
 
@@ -34,6 +38,21 @@ class Source(ABC):
     @abstractmethod
     def usual_call(self) -> Call:
         """The call to make if none is given."""
+
+    def declared_call(self) -> Call | None:
+        """A call to compile for, if the source says what it takes."""
+        return None
+
+    def parameters(self) -> tuple[str, ...]:
+        """The names of the first positional arguments."""
+        return ()
+
+    def frozen(self, capture: Capture, *, asked: bool) -> set[str]:
+        return capture.weights.keys() - capture.writes if asked or self.is_file else set()
+
+    def precision(self, capture: Capture, target: Target) -> Precision:
+        """Where none is asked for."""
+        return tf32_switches() if target.is_gpu and not self.is_file else Precision()
 
     def accepted(self, call: Call) -> Call:
         """The call as `capture` takes it."""
@@ -56,28 +75,48 @@ class _Model(Source):
     def capture(self, call: Call | None) -> Capture:
         return aten.capture(self.model, *(call or self.usual_call()))
 
+    def declared_call(self) -> Call | None:
+        return self.model.example_inputs if isinstance(self.model, ExportedProgram) else None
+
+    def parameters(self) -> tuple[str, ...]:
+        model = self.model.module() if isinstance(self.model, ExportedProgram) else self.model
+        try:
+            signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        except ValueError:  # a builtin
+            return ()
+        found = signature.parameters.values()
+        return tuple(each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD)
+
     def usual_call(self) -> Call:
-        if not isinstance(self.model, ExportedProgram) or self.model.example_inputs is None:
+        if (call := self.declared_call()) is None:
             raise FuserError(
                 "a PyTorch model is planned for the shapes of a call, and none was given",
                 remedy="Pass example_inputs=(x, ...).",
             )
-        return self.model.example_inputs
+        return call
 
 
 class _File(Source):
     is_file = True
+    program: Program
 
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self.program = program
 
     def capture(self, call: Call | None) -> Capture:
-        return self._program.capture(None if call is None else self.accepted(call)[0])
+        return self.program.capture(None if call is None else self.accepted(call)[0])
+
+    def declared_call(self) -> Call:
+        arguments = self.program.arguments
+        return tuple(torch.zeros(each.declared_shape, dtype=each.dtype) for each in arguments), {}
+
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(argument.name for argument in self.program.arguments)
 
     def usual_call(self) -> Call:
-        if self._program.arguments:
+        if self.program.arguments:
             raise FuserError(
-                f"{self._program.entry} takes arguments, and none were given",
+                f"{self.program.entry} takes arguments, and none were given",
                 remedy="Pass example_inputs=(x, ...).",
             )
         return (), {}
@@ -87,11 +126,20 @@ class _File(Source):
         if kwargs or not all(isinstance(x, Tensor | np.ndarray | np.generic) for x in args):
             raise FuserError(
                 "a program takes only tensors or NumPy arrays, in the order of its arguments",
-                remedy=f"Its arguments are: {'; '.join(map(str, self._program.arguments))}.",
+                remedy=f"Its arguments are: {'; '.join(map(str, self.program.arguments))}.",
             )
-        return tuple(
-            x if isinstance(x, Tensor) else torch.from_numpy(np.array(x)) for x in args
-        ), {}
+        return tuple(map(as_tensor, args)), {}
+
+
+def as_tensor(x: Any) -> Any:
+    """A NumPy value as a tensor, and anything else as it is."""
+    return torch.from_numpy(np.array(x)) if isinstance(x, np.ndarray | np.generic) else x
+
+
+def tf32_switches() -> Precision:
+    """PyTorch's own, which apply on a GPU only."""
+    get = torch._C._get_fp32_precision_getter
+    return Precision(get("cuda", "matmul") == "tf32", get("cuda", "conv") == "tf32")
 
 
 def source_of(model: Any) -> Source:

@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 File = Annotated[
-    Path, typer.Argument(metavar="FILE", help="MLIR or MIL text, a .mlmodelc folder, or a .pt2.")
+    Path, typer.Argument(metavar="FILE", help="MLIR or MIL text, a .mlmodelc, a .pt2 or a .fuser.")
 ]
 Inputs = Annotated[
     Path | None,
@@ -140,6 +140,28 @@ def bench(
         from fuser.cli.running import bench_program
 
         bench_program(Request(file, inputs, weights, entry, partial, precision, tune), device)
+
+
+@app.command()
+def build(
+    file: File,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.fuser", help="Where to write it.")
+    ],
+    inputs: Inputs = None,
+    device: Device = None,
+    weights: Weights = None,
+    entry: Entry = None,
+    partial: Partial = False,
+    precision: Precision = None,
+    tune: Tune = "quick",
+) -> None:
+    """Compile and tune a program, and save it with its weights as one file."""
+    with _told_plainly():
+        from fuser.cli.running import build_program
+
+        request = Request(file, inputs, weights, entry, partial, precision, tune)
+        build_program(request, device, output)
 
 
 @app.command()

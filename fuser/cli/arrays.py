@@ -1,7 +1,5 @@
 """Inputs from `.npz` files or from a seed, and results into `.npz` files."""
 
-import os
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,14 +11,20 @@ from torch import Tensor
 
 from fuser.errors import FuserError
 from fuser.frontends.program import Argument
+from fuser.replacing import replacing
 
 # How NumPy stores a bfloat16 array of ml_dtypes, which JAX uses.
 _STORED_BFLOAT16 = np.dtype("V2")
 
 
 def load_inputs(path: Path, arguments: Sequence[Argument]) -> list[Tensor]:
+    return bound_inputs(read_arrays(path), arguments, path)
+
+
+def bound_inputs(
+    arrays: Mapping[str, np.ndarray], arguments: Sequence[Argument], path: Path
+) -> list[Tensor]:
     """The arrays named after the arguments, or else `arr_0`, `arr_1`, ..., checked against them."""
-    arrays = _read_arrays(path)
     for names in ([argument.name for argument in arguments], numbered(len(arguments))):
         if set(names) == set(arrays):
             pairs = zip(names, arguments, strict=True)
@@ -46,25 +50,19 @@ def seeded_inputs(arguments: Sequence[Argument]) -> list[Tensor]:
 
 def save_results(path: Path, results: Mapping[str, Tensor]) -> None:
     """Replaces `path` only once the new file is complete. bfloat16 is written as float32."""
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".fuser-") as folder:
-            draft = Path(folder, "results.npz")
-            # Not `np.savez`, whose own keywords a result's name could clash with.
-            with zipfile.ZipFile(draft, "w") as archive:
-                for name, tensor in results.items():
-                    wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, wide.numpy(force=True))
-            os.replace(draft, path)
-    except OSError as error:
-        raise FuserError(f"cannot be written: {error.strerror}", place=str(path)) from None
+    # Not `np.savez`, whose own keywords a result's name could clash with.
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, tensor in results.items():
+            wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, wide.numpy(force=True))
 
 
 def numbered(count: int) -> list[str]:
     return [f"arr_{position}" for position in range(count)]
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             return {name: np.asarray(array) for name, array in file.items()}

@@ -1,17 +1,18 @@
-"""`fuser run`, `fuser check` and `fuser bench`."""
+"""`fuser run`, `fuser check`, `fuser bench` and `fuser build`."""
 
 import statistics
 from pathlib import Path
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from fuser.cli.arrays import load_inputs, numbered, save_results, seeded_inputs
 from fuser.cli.request import BAD_INPUT, CHECK_FAILED, DONE, Request, notify
-from fuser.cli.subjects import Subject, open_subjects
+from fuser.cli.subject import Subject
+from fuser.cli.subjects import open_subjects
 from fuser.errors import FuserError
 from fuser.frontends.checks import Verdict
-from fuser.frontends.weights import RANDOM
 from fuser.ir.scalar import type_name
 from fuser.report.timing import burst_times_ms, kernel_times
 
@@ -22,8 +23,8 @@ _MOST_SHOWN = 8
 def run_programs(request: Request, device_name: str | None, output: Path | None) -> int:
     """Returns the exit status. One test function's fault does not stop the others."""
     device, subjects = _device(device_name), open_subjects(request, tests=True)
-    if output and not output.parent.is_dir():
-        raise FuserError("its folder does not exist", place=str(output))
+    if output:
+        _require_folder(output)
     if len(subjects) == 1:
         return _run(subjects[0], device, output)
     if output:
@@ -67,6 +68,24 @@ def bench_program(request: Request, device_name: str | None) -> None:
         print(f"  {kernel.microseconds:10.1f} us  {kernel.launches:4} x {kernel.name}")
 
 
+def build_program(request: Request, device_name: str | None, output: Path) -> None:
+    _require_folder(output)
+    device, (subject,) = _device(device_name), open_subjects(request)
+    arguments = subject.arguments
+    inputs = load_inputs(request.inputs, arguments) if request.inputs else seeded_inputs(arguments)
+    compiled = subject.built(inputs, device)
+    compiled.save(output)
+    if device.type != "cuda":
+        notify("nothing is tuned on the CPU, so a GPU will rebuild it from its graph")
+    size, weights = decimal(output.stat().st_size), ", with random weights" * subject.random_weights
+    print(f"wrote {output} ({size}): {subject.name} on {device}{weights}")
+
+
+def _require_folder(output: Path) -> None:
+    if not output.parent.is_dir():
+        raise FuserError("its folder does not exist", place=str(output))
+
+
 def _run(subject: Subject, device: torch.device, output: Path | None) -> int:
     outcome = subject.outcome(_inputs(subject), device)
     names = subject.result_names or numbered(len(outcome.results))
@@ -100,7 +119,7 @@ def _inputs(subject: Subject) -> list[Tensor]:
 def _heading(subject: Subject, device: torch.device) -> str:
     made_up = {
         "seeded inputs": subject.arguments and not subject.request.inputs,
-        "random weights": subject.request.weights == RANDOM,
+        "random weights": subject.random_weights,
     }
     caveats = " and ".join(what for what, applies in made_up.items() if applies)
     return f"{subject.name} on {device}" + f", with {caveats}" * bool(caveats)

@@ -1,9 +1,6 @@
-"""What a FILE holds, behind one face: a program's function, or an exported PyTorch model."""
+"""What a FILE holds: a program's function, an exported PyTorch model, or a saved build."""
 
 import zipfile
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,47 +9,14 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 import fuser
+from fuser.api.sources import Call
 from fuser.cli.request import Request, notify
+from fuser.cli.subject import Subject
 from fuser.errors import FuserError
 from fuser.frontends.checks import Outcome
 from fuser.frontends.program import Argument, Program
 from fuser.frontends.read import only_entry, read_entries
-
-Call = Callable[[], Any]
-
-
-class Subject(ABC):
-    name: str
-    arguments: Sequence[Argument]
-    result_names: Sequence[str] = ()
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-
-    @abstractmethod
-    def plan(self, inputs: list[Tensor] | None, target: str) -> fuser.Plan:
-        """With no inputs, for the declared shapes."""
-
-    @abstractmethod
-    def prepared(self, inputs: list[Tensor], device: torch.device) -> Call:
-        """A call of the compiled model on these inputs."""
-
-    @abstractmethod
-    def outcome(self, inputs: list[Tensor], device: torch.device) -> Outcome: ...
-
-    @abstractmethod
-    def report(
-        self, inputs: list[Tensor], device: torch.device, reproducer: Path | None
-    ) -> fuser.Report: ...
-
-    @property
-    def _freezes(self) -> bool:
-        """A `.pt2` is a module like any other, and is frozen only where the precision needs it."""
-        return self.request.precision == "fp8"
-
-    def _compiled(self, model: Any) -> fuser.Compiled:
-        tune, precision = self.request.tune, self.request.precision
-        return fuser.compile(model, tune=tune, freeze=self._freezes, precision=precision)
+from fuser.frontends.saved import is_saved_build
 
 
 class _Function(Subject):
@@ -66,29 +30,28 @@ class _Function(Subject):
         precision = self.request.precision
         return fuser.explain(self._program, example, target=target, precision=precision)
 
-    def prepared(self, inputs: list[Tensor], device: torch.device) -> Call:
-        return self._call(self._program, inputs, device)
-
     def outcome(self, inputs: list[Tensor], device: torch.device) -> Outcome:
-        return self._call(self._program.with_checks(), inputs, device)()
+        compiled = self._compiled(self._program.with_checks(), device)
+        return compiled(*(x.to(device) for x in inputs))
 
-    def report(
-        self, inputs: list[Tensor], device: torch.device, reproducer: Path | None
-    ) -> fuser.Report:
-        return self._compiled(self._program).to(device).checked((tuple(inputs), {}), reproducer)
+    def _compiled_for(self, device: torch.device) -> fuser.Compiled:
+        return self._compiled(self._program, device)
 
-    def _call(self, program: Program, inputs: list[Tensor], device: torch.device) -> Call:
-        compiled, placed = self._compiled(program).to(device), [x.to(device) for x in inputs]
-        return lambda: compiled(*placed)
+    def _compiled(self, program: Program, device: torch.device) -> fuser.Compiled:
+        tune, precision = self.request.tune, self.request.precision
+        return fuser.compile(program, tune=tune, precision=precision).to(device)
+
+    def _structured(self, inputs: list[Tensor]) -> Call:
+        return tuple(inputs), {}
 
 
 class _Exported(Subject):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         place = str(request.file)
-        if request.weights or request.entry or request.partial:
-            cause = "--weights, --entry and --partial do not apply to a .pt2"
-            raise FuserError(cause, place=place, remedy="It holds one whole model and its weights.")
+        self._require_whole("a .pt2")
+        # It is a module like any other, and is frozen only where the precision needs it.
+        self._freezes = request.precision == "fp8"
         try:
             with request.file.open("rb") as file:
                 self._model = torch.export.load(file)
@@ -122,22 +85,13 @@ class _Exported(Subject):
         precision = self.request.precision
         return fuser.explain(self._model, target=target, freeze=self._freezes, precision=precision)
 
-    def prepared(self, inputs: list[Tensor], device: torch.device) -> Call:
-        compiled = self._compiled(move_to_device_pass(self._model, device))
-        args, kwargs = self._structured([x.to(device) for x in inputs])
-        return lambda: compiled(*args, **kwargs)
+    def _compiled_for(self, device: torch.device) -> fuser.Compiled:
+        model, request = move_to_device_pass(self._model, device), self.request
+        return fuser.compile(
+            model, tune=request.tune, freeze=self._freezes, precision=request.precision
+        )
 
-    def outcome(self, inputs: list[Tensor], device: torch.device) -> Outcome:
-        leaves = pytree.tree_leaves(self.prepared(inputs, device)())
-        return Outcome(tuple(torch.as_tensor(leaf) for leaf in leaves if leaf is not None), ())
-
-    def report(
-        self, inputs: list[Tensor], device: torch.device, reproducer: Path | None
-    ) -> fuser.Report:
-        compiled = self._compiled(move_to_device_pass(self._model, device))
-        return compiled.checked(self._structured([x.to(device) for x in inputs]), reproducer)
-
-    def _structured(self, inputs: list[Tensor]) -> tuple[tuple, dict[str, Any]]:
+    def _structured(self, inputs: list[Tensor]) -> Call:
         given = iter(inputs)
         leaves = [
             next(given) if isinstance(x, Tensor) else _example(x) for x in self._leaves.values()
@@ -156,6 +110,10 @@ def _example(value: Any) -> Any:
 
 def open_subjects(request: Request, *, tests: bool = False) -> list[Subject]:
     """The one that the request names or, with `tests`, each of several that take no arguments."""
+    if is_saved_build(request.file):  # first, as its weights may happen to end as a zip does
+        from fuser.cli.saved import Saved  # only a saved build needs its schema
+
+        return [Saved(request)]
     if zipfile.is_zipfile(request.file):
         return [_Exported(request)]
     programs = read_entries(request.file, request.weights, request.entry, request.partial)

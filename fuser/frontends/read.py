@@ -9,6 +9,7 @@ from fuser.errors import FuserError
 from fuser.frontends.mil.programs import read_mil
 from fuser.frontends.mlir.programs import read_mlir
 from fuser.frontends.program import Program
+from fuser.frontends.saved import is_saved_build
 from fuser.frontends.source import Source
 from fuser.frontends.weights import RANDOM
 
@@ -97,6 +98,12 @@ def _load(path: Path) -> Source:
             "this Core ML model is not compiled, so it holds no MIL text",
             place=str(path),
             remedy=f"On a Mac, run `xcrun coremlcompiler compile {path} .` and pass the .mlmodelc.",
+        )
+    if is_saved_build(path):
+        raise FuserError(
+            "this is a saved build, not a program's text",
+            place=str(path),
+            remedy="Open it with fuser.load.",
         )
     if path.is_dir():
         path /= "model.mil"

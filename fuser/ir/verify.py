@@ -66,6 +66,8 @@ def _rules(node: Node) -> Rules:
         case View() | Gather():
             yield from _addressing_rules(node)
         case Concat():
+            ranks = {operand.rank for operand in node.operands}
+            yield ranks == {node.rank} and 0 <= node.axis < node.rank, "there is no such axis"
             others = {
                 (o.shape[: node.axis], o.shape[node.axis + 1 :]) for o in (node, *node.operands)
             }
@@ -73,11 +75,15 @@ def _rules(node: Node) -> Rules:
             yield len(others) == 1 and length == node.shape[node.axis], "the shapes do not fit"
             yield all(o.dtype == node.dtype for o in node.operands), "the types differ"
         case Reduce():
+            own = [axis for axis in range(node.source.rank) if axis in node.axes]
+            yield len(own) == len(node.axes), "its axes are not its source's"
             kept = tuple(n for axis, n in enumerate(node.source.shape) if axis not in node.axes)
             yield node.dtype in _REDUCIBLE.get(node.op, ()), f"there is no {node.op} of this type"
             yield (kept, node.source.dtype) == (node.shape, node.dtype), "the result does not fit"
         case Contract():
             a, b = node.operands
+            ranks = {a.rank, b.rank}
+            yield node.batch_rank + node.depth_rank <= min(ranks), "its operands lack axes"
             yield a.dtype == b.dtype and a.dtype in NUMBERS | FP8, "the operands' types do not fit"
             yield a.shape == node.batch + node.rows + node.depth, "the left shape does not fit"
             yield b.shape == node.batch + node.columns + node.depth, "the right shape does not fit"

@@ -19,12 +19,6 @@ LAYER, CHECKS = (
 X, GAIN = np.linspace(-1, 1, 12, dtype="f4").reshape(4, 3), np.float32(0.5)
 
 
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.savez("in.npz", gain=GAIN, x=X)
-
-
 def fuser(*arguments, status=0):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output

@@ -35,7 +35,8 @@ def dismantle(value: Any, *, copy_all: bool = False) -> tuple[list[Tensor], Buil
             tensors.append(value)
             position = len(tensors) - 1
             return lambda given: given[position]
-        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        numbers = value if isinstance(value, torch.Size) else [value]
+        if any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in numbers):
             raise FuserError(
                 "the model returns a Python number that depends on the values in a tensor",
                 remedy="Return the tensor, and call item() on the result.",

@@ -1,0 +1,94 @@
+"""Writes the plans of a compiled model as a saved build."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fuser.api.loaded import Loaded
+from fuser.api.saved_tuning import tuning_of
+from fuser.api.sources import Source
+from fuser.api.specialisation import Specialisation
+from fuser.errors import FuserError
+from fuser.frontends.capture import Capture
+from fuser.frontends.saved import schema
+from fuser.frontends.saved.build import Build
+from fuser.frontends.saved.calls import encoded_call
+from fuser.frontends.saved.container import as_block
+from fuser.frontends.saved.tensors import TensorTable
+from fuser.frontends.saved.values import encoded_autocast
+from fuser.frontends.saved.writer import Writer
+
+# Each with the weights that it reads.
+Plans = Sequence[tuple[Specialisation, dict[str, Tensor]]]
+
+
+def save_plans(path: Path, source: Source, plans: Plans) -> None:
+    if isinstance(source, Loaded):
+        # Those that it has not run stay as they were.
+        saved = list(source.build.manifest.plans)
+        for made, _ in plans:
+            number = source.plan_number(made.graph)
+            saved[number] = saved[number].model_copy(update=_settings(made))
+        source.build.write(path, saved)
+        return
+    if not plans:
+        raise FuserError(
+            "there is no plan for the model as it now is, so there is nothing to save",
+            place=str(path),
+            remedy="First call it with each shape that it will be given, or pass example_inputs.",
+        )
+    build = _build(path, source, plans)
+    # No file is written that would be refused.
+    for number, signature in enumerate(build.signatures):
+        build.capture(number, signature)
+    build.write(path, build.manifest.plans)
+
+
+def _build(path: Path, source: Source, plans: Plans) -> Build:
+    tensors, ops = TensorTable(), dict[str, int]()
+    blocks, saved, state = list[Tensor](), list[schema.Plan](), set[str]()
+    for made, weights in plans:
+        device = made.backend.device
+        capture = Capture(
+            made.graph, weights, made.rebuild, made.result_strides, made.writes, made.hidden_inputs
+        )
+        args, kwargs, inputs = encoded_call(*made.call, device)
+        computation = Writer(capture, device, tensors, ops).computation()
+        state |= {key for key in computation.writes if isinstance(key, str)}
+        plan = schema.Plan(
+            args=args,
+            kwargs=kwargs,
+            inputs=inputs,
+            autocast=encoded_autocast(made.autocast),
+            computation=len(blocks),
+            **_settings(made),
+        )
+        saved.append(plan)
+        blocks.append(as_block(computation))
+    program = source.program
+    manifest = schema.Manifest(
+        parameters=source.parameters(),
+        result_names=program.result_names if program else (),
+        takes_arrays=program is not None,
+        random_weights=program is not None and program.random_weights,
+        ops=tuple(ops),
+        tensors=tensors.stored(blocks),
+        state=tuple(sorted(state)),
+        plans=tuple(saved),
+    )
+    return Build(path, manifest, blocks)
+
+
+def _settings(made: Specialisation) -> dict[str, Any]:
+    schedule = made.plan.schedule
+    precision = schedule.precision
+    arithmetic = schema.Arithmetic(
+        tf32_matmul=precision.tf32_matmul,
+        tf32_conv=precision.tf32_conv,
+        fp16=precision.fp16,
+        fp8=precision.fp8 is not None,
+    )
+    tuning = tuning_of(schedule, made.backend)
+    return {"arithmetic": arithmetic, "frozen": bool(made.frozen), "tuning": tuning}

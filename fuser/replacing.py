@@ -1,0 +1,30 @@
+"""Writes a file so that a failure, or a crash, leaves the old one whole."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fuser.errors import FuserError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the file's place and its permissions."""
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file():
+            raise FuserError("cannot be written: it is not an ordinary file", place=str(path))
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fuser-") as folder:
+            draft = Path(folder, "draft")
+            draft.touch()
+            mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+            yield draft
+            with draft.open("rb") as written:
+                os.fsync(written)
+            draft.chmod(mode)
+            draft.replace(target)
+    except OSError as error:
+        raise FuserError(f"cannot be written: {error.strerror}", place=str(path)) from None
