@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from fuser.api.bound import Bound
+from tests.api.conftest import captures  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    """At its limit Dynamo would quietly run PyTorch, and every comparison would pass."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The plan of each run of fuser's kernels."""
+    plans, run = [], Bound.run
+
+    def counted(bound, tensors):
+        plans.append(bound.made.plan)
+        return run(bound, tensors)
+
+    monkeypatch.setattr(Bound, "run", counted)
+    return plans
+
+
+@pytest.fixture
+def bindings(monkeypatch):
+    """A list that grows each time a plan is given weights, and would record a CUDA graph."""
+    made, bind = [], Bound.__init__
+
+    def counted(*arguments):
+        made.append(None)
+        bind(*arguments)
+
+    monkeypatch.setattr(Bound, "__init__", counted)
+    return made
