@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fuser.api.options import Options
+from fuser.api.rehearsals import Sizes, rehearsals
 from fuser.api.signature import call_signature
 from fuser.api.sources import Call, Source
 from fuser.api.specialisation import Specialisation, Whereabouts
@@ -26,15 +26,7 @@ from fuser.runtime.schedule import Schedule
 
 _log = logging.getLogger("fuser")
 
-Sizes = dict[Axis, int]
-# An untuned schedule for those sizes, if the model is known to accept them.
-Planner = Callable[[Sizes], Schedule | None]
-
-_MOST_TRACES, _MOST_REHEARSALS = 8, 8
-# Towards a size that the model accepts, which shows which numbers vary and what they share.
-_NUDGES = (1, -1, 2, -2, 4, 8, 16, 32, 64)
-# Sizes that are rehearsed for tiles of their own are about this much apart, in elements.
-_GROWTHS, _MOST_RUNGS = (6, 3), 3
+_MOST_TRACES = 8
 
 
 def without_sizes(call: Call) -> Hashable:
@@ -60,10 +52,9 @@ class Resizer:
         self._repertoire = Repertoire(first.plan.schedule)
         self._first_sizes = _sizes(first.call)
         self._varying: set[Axis] = set()
-        self._laddered: set[Axis] = set()
+        self._rehearsed: list[set[Axis]] = []
         self._traces: list[_Trace] = []
         self._traces_left = _MOST_TRACES
-        self._rehearsals_left = _MOST_REHEARSALS
 
     def resizes(self, call: Call) -> bool:
         """Whether the call's sizes differ, and not only its strides."""
@@ -90,7 +81,11 @@ class Resizer:
                     return options.schedule(source, other, target)
             return None
 
-        kernels = self._repertoire.learn([untuned, *self._rehearsed(call, untuned, planned)])
+        schedules, sizes = [untuned], self._free_sizes(call)
+        if sizes and set(sizes) not in self._rehearsed:
+            self._rehearsed.append(set(sizes))
+            schedules += rehearsals(sizes, untuned, planned)
+        kernels = self._repertoire.learn(schedules)
         self.first.backend.prepare(kernels)
         for kernel in kernels:
             try:
@@ -100,6 +95,10 @@ class Resizer:
                 self._repertoire.forget(kernel)
         return self._repertoire.covering(untuned) or untuned
 
+    def _free_sizes(self, call: Call) -> Sizes:
+        """Those that vary. A size of 0 or 1 is a case of its own, to PyTorch and to the passes."""
+        return {axis: n for axis, n in _sizes(call).items() if axis in self._varying and n > 1}
+
     def _known(self, source: Source, call: Call, watch: Watch) -> Capture | None:
         if source.is_file:
             return source.capture(call)
@@ -108,8 +107,7 @@ class Resizer:
         return next(filter(None, found), None)
 
     def _traced(self, source: Source, call: Call, watch: Watch) -> Capture:
-        # PyTorch traces sizes of 0 and 1 as themselves.
-        symbolic = {axis for axis, size in _sizes(call).items() if size > 1} & self._varying
+        symbolic = set(self._free_sizes(call))
         if not (symbolic and self._traces_left):
             return source.capture(call)
         try:
@@ -132,64 +130,10 @@ class Resizer:
         self._traces_left = 0
         return plain
 
-    def _rehearsed(self, call: Call, own: Schedule, planned: Planner) -> list[Schedule]:
-        """Plans for sizes that may come: one near the call's, and some much larger and smaller."""
-        if not self._rehearsals_left:
-            return []
-        self._rehearsals_left -= 1
-        sizes = {axis: n for axis, n in _sizes(call).items() if axis in self._varying and n > 1}
-        for nudge in _NUDGES:
-            if near := min(sizes.values(), default=0) + nudge > 1 and planned(_moved(sizes, nudge)):
-                break
-        else:
-            return []
-        schedules = [near]
-        if not self._laddered >= sizes.keys():
-            self._laddered |= sizes.keys()
-            for direction in (1, -1):
-                schedules += _ladder(sizes, own, abs(nudge), direction, planned)
-        return schedules
-
-
-def _ladder(
-    sizes: Sizes, own: Schedule, unit: int, way: int, planned: Planner
-) -> Iterator[Schedule]:
-    """Plans for ever larger or smaller sizes, for as long as those want other tiles."""
-    for _ in range(_MOST_RUNGS):
-        for growth in _GROWTHS:
-            scaled = _scaled(sizes, growth**way, unit)
-            if rung := scaled != sizes and planned(scaled):
-                break
-        else:
-            return
-        yield rung
-        if _tiles(rung) == _tiles(own):
-            return
-        sizes, own = scaled, rung
-
-
-def _tiles(schedule: Schedule) -> list[tuple[int, int]]:
-    return [(step.config.rows, step.config.columns) for step in schedule.generated]
-
 
 def _sizes(call: Call) -> Sizes:
     tensors = enumerate(call_signature(*call)[0])
     return {(n, axis): size for n, tensor in tensors for axis, size in enumerate(tensor.shape)}
-
-
-def _moved(sizes: Sizes, by: int) -> Sizes:
-    return {axis: size + by for axis, size in sizes.items()}
-
-
-def _scaled(sizes: Sizes, growth: float, unit: int) -> Sizes:
-    """Sizes that are nearly equal, as a cache's and its mask's are, keep their difference."""
-    most_axes = max(sum(n == number for n, _ in sizes) for number, _ in sizes)
-    rate, scaled = growth ** (1 / most_axes), {}
-    for axis, size in sizes.items():
-        least = min(other for other in sizes.values() if size - 1 <= other)
-        move = math.trunc(least * (rate - 1) / unit) * unit
-        scaled[axis] = size + (move if least + move > 1 else 0)
-    return scaled
 
 
 def _resized(call: Call, sizes: Sizes) -> Call:

@@ -4,7 +4,6 @@ A kernel is always rendered for its exact sizes first. Lifting only moves a numb
 are lifted, the kernel computes the same.
 """
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,10 @@ _FIXED = r"tl\.(?:arange|static_range|program_id)\([^)]*\)|\(\d+, \d+\)|\d, keep
 _TOKEN = re.compile(
     rf"#.*|{_FIXED}|0x\w+|[A-Za-z_]\w*|(?P<mark>{MARK})?(?P<number>\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 )
+# No access is vectorised along these variables, so their limits' factors are of no use.
+_OUTER_LIMIT = re.compile(r"\b(?:batch|image|pixel|query|row|tap|tile)\d*\)? (?://|%|<|>=) $")
 _INT32_LIMIT = 1 << 31
+_FACTORS = (16, 8, 4)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Literal:
     text: str
     kind: str
     is_count: bool
+    may_align: bool
 
     @property
     def value(self) -> Number:
@@ -54,7 +57,8 @@ class Text:
                         "float64" if source.startswith(", tl.float64", token.end()) else "float32"
                     )
                 frame.append(source[start : token.start()])
-                literals.append(Literal(number, kind, bool(token["mark"])))
+                may_align = kind == "int32" and not _OUTER_LIMIT.search(frame[-1][-20:])
+                literals.append(Literal(number, kind, bool(token["mark"]), may_align))
                 start = token.end()
         return cls((*frame, source[start:]), tuple(literals))
 
@@ -89,8 +93,8 @@ class Text:
 def lifts_for(examples: Sequence[Sequence[Text]]) -> tuple[Lift, ...]:
     """What makes one source of the first example's kernels and those of all that have its frame.
 
-    A literal keeps the factor that all its values share, which tells Triton what is aligned.
-    Literals that then agree in every example share an argument.
+    A literal keeps a factor that all its values share, if that lets Triton vectorise. Literals
+    that then agree in every example share an argument.
     """
     alike = [
         [literal for text in example for literal in text.literals]
@@ -105,7 +109,8 @@ def lifts_for(examples: Sequence[Sequence[Text]]) -> tuple[Lift, ...]:
         if column[0].is_count:
             lifts.append((position, arguments.setdefault(position, len(arguments)), 1))
         elif kind and len(set(values)) > 1:
-            factor = math.gcd(*map(int, values)) if kind == "int32" else 1
+            factors = _FACTORS if column[0].may_align else ()
+            factor = next((f for f in factors if not any(value % f for value in values)), 1)
             course = kind, *(value / factor for value in values)
             lifts.append((position, arguments.setdefault(course, len(arguments)), factor))
     return tuple(lifts)

@@ -18,6 +18,8 @@ from fuser.targets.config import Config
 _MOST_EXAMPLES, _MOST_FORMS = 10, 24
 # A tile is worth a binary of its own only if the nearest one would be this much slower, or larger.
 _SLOWER, _LARGER = 1.25, 4
+# A plan that would be this much slower in known kernels is worth waiting for new ones.
+_MUCH_SLOWER = 2
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,15 @@ class Repertoire:
         self._forms: dict[Hashable, deque[_Form]] = defaultdict(lambda: deque(maxlen=_MOST_FORMS))
 
     def covering(self, schedule: Schedule) -> Schedule | None:
-        """The schedule in known kernels alone, with the config of the nearest size for each."""
+        """An untuned schedule in known kernels, each of the nearest size, if they will do."""
         steps = {}
         for site, step in _distinct(schedule):
             known = self._verified.get(step.signature) or next(self._fits(site, step.bundle), None)
             if known is None:
                 return None
             steps[step.signature] = known
-        return schedule.with_steps(steps)
+        covered = schedule.with_steps(steps)
+        return covered if _estimate_us(covered) <= _MUCH_SLOWER * _estimate_us(schedule) else None
 
     def learn(self, schedules: Sequence[Schedule]) -> list[Kernel]:
         """Takes in untuned schedules, and returns the new kernels with which it covers them."""
@@ -113,6 +116,12 @@ class Repertoire:
 
 def _work(bundle: Bundle) -> int:
     return 1 + sum(group.flops + group.bytes for group in bundle)
+
+
+def _estimate_us(schedule: Schedule) -> float:
+    uses = Counter(step.signature for step in schedule.generated)
+    steps = {step.signature: step for step in schedule.generated}.items()
+    return sum(uses[key] * estimate_us(s.bundle, s.config, schedule.target) for key, s in steps)
 
 
 def _sites(schedule: Schedule) -> Iterator[tuple[Hashable, Generated]]:
