@@ -22,7 +22,9 @@ from fuser.api.sources import Call, Source, common_device
 from fuser.api.specialisation import Specialisation
 from fuser.api.watch import Watch
 from fuser.errors import FuserError
+from fuser.frontends.capture import Capture
 from fuser.fusion.choices import Choices
+from fuser.ir.printer import format_graph
 from fuser.report.plan import Plan
 from fuser.runtime.backend import Backend
 from fuser.runtime.gpu import Gpu
@@ -36,8 +38,9 @@ from fuser.tuning.tuner import Tuner
 
 # Past this, the least recently used plan loses its recorded graph and its hold on the weights.
 MOST_BOUND = 32
+_MOST_CAPTURES = 5
 
-# `torch.export` swaps a module's tensors for fakes while it traces, and is not thread-safe.
+# Plans are made one at a time: tuning needs the device to itself.
 _compiling = threading.RLock()
 _ticks = itertools.count(1)
 
@@ -137,23 +140,13 @@ class Dispatcher(Unwatched):
         _require_no_capture(backend)
         source, options = self._source, self._options
         source.move_to(backend.device)
-        before, kind = self._watched(), (without_sizes(call), backend.device)
-        resizer = self._catalogue.resizer((kind, before.description))
-        if resizer and not resizer.resizes(call):
-            resizer = None
-        capture = resizer.capture(source, call, before) if resizer else source.capture(call)
-        watch = self._watched()
-        if (watch.paths, watch.addresses) == (before.paths, before.addresses):
-            # Tracing has run the model's Python, which may keep a log. That is no new state.
-            self._traced[watch.description] = before.description
-            watch.description = before.description
+        kind = without_sizes(call), backend.device
+        watch, resizer, capture = self._captured(call, kind)
         key, frozen = (signature, watch.description), options.frozen(source, capture)
         plan = functools.partial(options.schedule, source, capture, backend.target)
         with backend.building():
             saved = source.tuned_schedule(capture, backend)
-            schedule = (
-                resizer.schedule(source, options, call, capture, before) if resizer else saved
-            )
+            schedule = resizer.schedule(source, options, call, capture, watch) if resizer else saved
             made = Specialisation(call, capture, schedule or plan(), backend, watch, frozen)
             if not backend.target.is_gpu:
                 _say_once_that_the_cpu_is_for_checking()
@@ -167,6 +160,34 @@ class Dispatcher(Unwatched):
                 key, made, (kind, watch.description) if resizable else None
             )
         return key, made
+
+    def _captured(self, call: Call, kind: Hashable) -> tuple[Watch, Resizer | None, Capture]:
+        """It starts again if the model changes meanwhile, as another thread may make it."""
+        source = self._source
+        previous: tuple[Capture, Watch] | None = None
+        for _ in range(_MOST_CAPTURES):
+            before = self._watched()
+            resizer = self._catalogue.resizer((kind, before.description))
+            if resizer and not resizer.resizes(call):
+                resizer = None
+            capture = resizer.capture(source, call, before) if resizer else source.capture(call)
+            if before.holds():
+                return before, resizer, capture
+            if previous and _same(capture, previous[0]):
+                watch, found = self._watched(), previous[1]
+                if (watch.paths, watch.addresses) == (found.paths, found.addresses):
+                    # Tracing has run the model's Python, which keeps a log. That is no new state.
+                    self._traced[watch.description] = found.description
+                    watch.description = found.description
+                return watch, resizer, capture
+            previous = capture, before
+            if resizer:
+                resizer.forget_traces()
+        raise FuserError(
+            "what the model computes changes each time that it is traced",
+            remedy="Keep a count of its calls in a buffer. If another thread keeps changing the "
+            "model, let a first call finish before it does.",
+        )
 
     def _tuned(
         self,
@@ -241,6 +262,11 @@ class Dispatcher(Unwatched):
             backend = (Gpu if target.is_gpu else Interpreter)(device, target)
             self._devices[device] = backend, Workspace(device)
         return self._devices[device][0]
+
+
+def _same(a: Capture, b: Capture) -> bool:
+    weights = [list(map(id, each.weights.values())) for each in (a, b)]
+    return format_graph(a.graph) == format_graph(b.graph) and weights[0] == weights[1]
 
 
 def _require_no_capture(backend: Backend) -> None:

@@ -66,6 +66,9 @@ class Resizer:
         self._varying |= {axis for axis, size in sizes.items() if size != self._first_sizes[axis]}
         return self._known(source, call, watch) or self._traced(source, call, watch)
 
+    def forget_traces(self) -> None:
+        self._traces.clear()
+
     def schedule(
         self, source: Source, options: Options, call: Call, capture: Capture, watch: Watch
     ) -> Schedule:

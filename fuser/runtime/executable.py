@@ -79,9 +79,11 @@ class Executable:
 
     def raise_if_flagged(self) -> None:
         if self._flags and np.count_nonzero(self._raised):
-            group = list(self._flags)[self._raised.argmax()]
-            self._raised[:] = 0
-            raise index_error(group.checked_gathers)
+            with self._workspace.lock:  # a call that is under way on the CPU reports its own error
+                if np.count_nonzero(self._raised):
+                    group = list(self._flags)[self._raised.argmax()]
+                    self._raised[:] = 0
+                    raise index_error(group.checked_gathers)
 
     def _run(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         stream = self._workspace.stream

@@ -23,7 +23,7 @@ class Workspace:
     """Hold `lock` to use `arena`, or to call a method."""
 
     def __init__(self, device: torch.device) -> None:
-        self.lock, self.arena = threading.Lock(), _block(0, device)
+        self.lock, self.arena = threading.RLock(), _block(0, device)
         # Where the latest work in the arena was queued.
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         # Callers' own graphs read these plans' weights and constants, for as long as they last.

@@ -150,9 +150,11 @@ def test_a_model_that_logs_its_calls_is_not_compiled_again_for_that(captures):
     model = Logging()
     model.register_forward_pre_hook(lambda _, arguments: log.append(len(arguments)))
     fast = fuser.compile(model, dynamic=False)
-    for size in (2, 3, 2, 3):
-        assert_agrees(fast, torch.neg, torch.ones(size))
-    assert len(captures) == 2
+    for _ in range(2):
+        captures.clear()
+        for size in (2, 3):
+            assert_agrees(fast, torch.neg, torch.ones(size))
+    assert not captures
 
 
 def test_a_global_hook_is_noticed():

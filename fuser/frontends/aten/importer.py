@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
 from fuser.frontends.aten.calls import Autocast, Call, leaves, may_write
+from fuser.frontends.aten.isolation import isolated
 from fuser.frontends.aten.memory import Value, read_view, shares_storage
 from fuser.frontends.aten.table import Unsupported, lower, lowering_of, named_arguments
 from fuser.ir import ops
@@ -172,7 +173,7 @@ class Importer:
 
     def _decomposed(self, call: Call, decomposition: Callable[..., Any]) -> Results:
         examples = [value.example.detach() for value in call.operands]
-        with torch.no_grad():
+        with torch.no_grad(), isolated():
             module = make_fx(call.as_function(decomposition), tracing_mode="fake")(*examples)
         # Autocast has left its casts in the trace.
         inner = Importer(self.device, {}, self.place_of, decomposing=(*self.decomposing, call.op))

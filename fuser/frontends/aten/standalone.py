@@ -10,9 +10,9 @@ from torch.fx.node import map_aggregate
 
 from fuser.frontends.aten.calls import Call, leaves
 from fuser.frontends.aten.importer import Importer, decompositions
+from fuser.frontends.aten.isolation import quiet
 from fuser.frontends.aten.memory import Value
 from fuser.frontends.aten.table import Lowered, Unsupported, lower, lowering_of, named_arguments
-from fuser.frontends.aten.tracing import quiet
 from fuser.ir.nodes import Node
 
 _CPU = torch.device("cpu")
