@@ -13,8 +13,8 @@ from fuser.runtime.schedule import Generated
 Clock = Callable[[Generated, Sequence[Sequence[Action]]], float]
 
 _REPLAYS = 7
-# More than any GPU's last cache but AMD's Infinity Cache.
-_FLUSH_BYTES = 128 << 20
+# As much as the largest last cache, AMD's Infinity Cache.
+_FLUSH_BYTES = 256 << 20
 
 
 def gpu_clock(candidate: Generated, repetitions: Sequence[Sequence[Action]]) -> float:
