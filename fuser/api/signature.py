@@ -48,5 +48,5 @@ def _value(value: Any) -> Any:
     if type(value) is float:
         return value.hex()
     # Tensors inside an object are read where they lie, so their addresses are part of the key.
-    walk = Walk(value)
+    walk = Walk(value, by_any_name=True)
     return walk.description, tuple(map(Tensor.data_ptr, walk.tensors))

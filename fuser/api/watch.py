@@ -14,8 +14,6 @@ from fuser.api.description import Walk
 
 # What `torch.compile` guards its own graphs with.
 _guards = torch._C._dynamo.guards
-# A larger NumPy array is too slow to compare at each call, so only its replacement is noticed.
-_LARGEST_COMPARED_BYTES = 1 << 16
 # Between containers, so that an item that moves from one to the next is noticed.
 _SEPARATOR = (object(),)
 
@@ -35,8 +33,8 @@ class Watch:
         self._containers = [x for each in (*walk.containers, *ordered) for x in (each, _SEPARATOR)]
         self._scopes, self._names = list(walk.globals.values()), [n for _, n in walk.globals]
         self._held = self._objects()
-        self._arrays = [array for array in walk.arrays if array.nbytes <= _LARGEST_COMPARED_BYTES]
-        self._array_bytes = list(map(np.ndarray.tobytes, self._arrays))
+        self._arrays = walk.arrays
+        self._contents = [(*form, bytearray(data)) for *form, data in map(_contents, walk.arrays)]
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
         # While these storages live, no other tensor can be given their addresses.
         self._storages = [tensor.detach() for tensor in self.tensors]
@@ -52,7 +50,7 @@ class Watch:
             and all(map(operator.is_, objects, self._held))
             and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
             and (self._guard.check(*self.tensors) or self._has_same_types())
-            and (not self._arrays or [a.tobytes() for a in self._arrays] == self._array_bytes)
+            and (not self._arrays or self._contents == list(map(_contents, self._arrays)))
         )
 
     def _objects(self) -> list[Any]:
@@ -72,6 +70,14 @@ class Watch:
             return False
         self._guard = guard
         return True
+
+
+def _contents(array: Any) -> tuple[Any, ...]:
+    """Its shape, type and bytes. Those are not copied if they lie in one piece."""
+    data = np.asarray(array)
+    is_bytes = data.flags.c_contiguous and not data.dtype.hasobject
+    memory = data.reshape(-1).view(np.uint8).data if is_bytes else data.tobytes()
+    return data.shape, data.dtype, memory
 
 
 def _type_of(tensor: Tensor) -> Hashable:
