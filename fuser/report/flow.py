@@ -24,11 +24,11 @@ Vertex = Input | Step | Result
 
 @dataclass(frozen=True)
 class Stop:
-    """An op that reads a step's values from memory, why it does, and the step that has the op."""
+    """An op that reads a step's values from memory, why it does, and the steps that have the op."""
 
     op: str
     reason: str
-    reader: Step | None = None
+    readers: tuple[Step, ...] = ()
 
 
 def data_flow(schedule: Schedule) -> nx.DiGraph:
@@ -62,15 +62,14 @@ def data_flow(schedule: Schedule) -> nx.DiGraph:
 def stops(flow: nx.DiGraph, step: Step) -> list[Stop]:
     """The partitioner's refusals, and the readers that never asked it to join."""
     refused = dict.fromkeys(refusal for group in step.bundle for refusal in group.refusals)
-    found = [
-        Stop(op, reason, reader)
-        for reader, edge in flow.succ[step].items()
-        if not isinstance(reader, Result)
-        for group in reader.bundle
-        for op, reason in _kept_apart(group, set(edge["values"]))
-        if not any(op == other for other, _ in refused)
-    ]
-    return [*(Stop(op, reason) for op, reason in refused), *dict.fromkeys(found)]
+    asked = {op for op, _ in refused}
+    readers: dict[tuple[str, str], dict[Step, None]] = defaultdict(dict)
+    for reader, edge in flow.succ[step].items():
+        for group in () if isinstance(reader, Result) else reader.bundle:
+            for op, reason in _kept_apart(group, set(edge["values"])):
+                readers[op, reason][reader] = None
+    others = [Stop(*stop, tuple(found)) for stop, found in readers.items() if stop[0] not in asked]
+    return [*(Stop(*stop) for stop in refused), *others]
 
 
 def _kept_apart(group: Group, values: set[Node]) -> Iterator[tuple[str, str]]:

@@ -43,6 +43,16 @@ class Plan:
     def launches(self) -> int:
         return sum(map(_launches, self.schedule.steps))
 
+    @property
+    def flops(self) -> int:
+        """Of its products and attentions."""
+        return sum(group.flops for step in self.schedule.steps for group in step.bundle)
+
+    @property
+    def moved_bytes(self) -> int:
+        """The least that its groups read and write."""
+        return sum(group.bytes for step in self.schedule.steps for group in step.bundle)
+
     def to_dict(self) -> dict[str, Any]:
         schedule = self.schedule
         calls = [step.node.call for step in schedule.steps if isinstance(step, Fallback)]

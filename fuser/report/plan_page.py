@@ -12,7 +12,6 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 from pygments.token import Token
 
-from fuser.fusion.cone import is_free
 from fuser.ir.nodes import Weight, short_name
 from fuser.ir.printer import format_type
 from fuser.report.drawing import draw
@@ -81,10 +80,8 @@ def _caption(step: Step, group: dict[str, Any]) -> Caption:
 
 def _details(flow: nx.DiGraph, step: Step) -> dict[str, Any]:
     inputs = dict.fromkeys(node for group in step.bundle for node in group.inputs)
-    nodes = [node for group in step.bundle for node in group.nodes if node.origin.op]
-    origins = [n.origin for n in [n for n in nodes if n.operands and not is_free(n)] or nodes]
     return {
-        "origins": dict.fromkeys(origins),
+        "origins": dict.fromkeys(origin for group in step.bundle for origin in group.origins),
         "weights": [node for node in inputs if isinstance(node, Weight)],
         "stops": stops(flow, step),
         "is_returned": any(isinstance(reader, Result) for reader in flow.succ[step]),

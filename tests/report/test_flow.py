@@ -43,6 +43,16 @@ def test_the_first_step_says_why_it_stopped(function, op, reason):
     assert stop.op == op and reason in stop.reason
 
 
+def test_readers_that_stay_apart_for_one_reason_are_told_together():
+    def function(x, w):
+        shared = x @ w
+        return shared @ (shared @ w)
+
+    schedule, flow = flow_of(function, (2048, 2048), (2048, 2048))
+    (stop,) = stops(flow, schedule.steps[0])
+    assert stop.readers == schedule.steps[1:]
+
+
 def test_every_step_of_a_unet_stops_for_a_reason_or_writes_the_result():
     model, inputs = seeded(lambda: NARROW_UNETS["sd15_unet"](16, 16), "meta", torch.float16)
     schedule = fuser.explain(model, inputs).schedule

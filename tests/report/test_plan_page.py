@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 from torch import nn
 
 import fuser
+from fuser.report.plan import Plan
+from fuser.targets.config import Config
 from perf.planning import Exported
 from perf.workloads import WORKLOADS
 from tests.browser import HOSTILE
@@ -102,6 +104,14 @@ def test_a_search_and_a_filter_narrow_the_groups(page):
     page.fill("#search", "")
     page.click("button[data-kind=fallback]")
     assert matches(page) == ["fallback_5"]
+
+
+def test_a_library_call_is_shown_with_the_kernel_that_follows_it(plan, opened):
+    step = plan.schedule.steps[0]
+    library = Config("cublas", 0, 0, warps=0, library=True)
+    page = opened(Plan(plan.schedule.configured({step.signature: library})).to_html(), "#cublas_0")
+    expect(page.locator(".config")).to_have_text("cublas library")
+    expect(page.locator("#detail pre")).to_contain_text("# pointwise: aten.gelu")
 
 
 def test_each_distinct_source_is_in_the_page_once(plan):
