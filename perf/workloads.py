@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from perf.models import resnet
+from perf.models import resnet, single
 from perf.models.encoders import MobileBert, TinyClassifier
 from perf.models.libraries import Bert, Gpt2, MobileNet, UNet, VaeDecoder, ViT
-from perf.models.single import ResidualLinear
+from perf.models.single import Case
 from perf.models.v_diffusion import VDiffusion
-
-Case = tuple[nn.Module, tuple[Tensor, ...]]
 
 _SDXL_FEATURES = {"use_linear_projection": True, "addition_embed_type": "text_time"}
 
@@ -34,7 +32,7 @@ def resnet50() -> Case:
 
 
 def bert_base(batch: int = 1) -> Case:
-    return Bert(), (torch.randint(30522, (batch, 128)),)
+    return Bert(), _bert_inputs(128, batch)
 
 
 def vit_base() -> Case:
@@ -51,10 +49,6 @@ def gpt2_prefill() -> Case:
 
 def vae_decoder() -> Case:
     return VaeDecoder(), (torch.randn(1, 4, 64, 64),)
-
-
-def residual_matmul() -> Case:
-    return ResidualLinear(320, 320), (torch.randn(8192, 320), torch.randn(8192, 320))
 
 
 def v_diffusion() -> Case:
@@ -117,6 +111,10 @@ def narrow_sdxl_unet(height: int, width: int) -> Case:
     return model, _unet_inputs(height, width, (8, 24), (16,), (6,))
 
 
+def _bert_inputs(length: int, batch: int = 1) -> tuple[Tensor, ...]:
+    return (torch.randint(30522, (batch, length)),)
+
+
 def _v_diffusion_inputs(height: int, width: int) -> tuple[Tensor, ...]:
     return torch.randn(2, 3, height, width), torch.rand(2), torch.randn(2, 512)
 
@@ -145,6 +143,9 @@ class Workload:
     target_fp8_ms: float | None = None
     # For its kernels alone, without the call's copies.
     target_kernel_us: float | None = None
+    is_fusion: bool = False
+    # For timing calls at sizes that have not been seen.
+    inputs_of_length: Callable[[int], tuple[Tensor, ...]] | None = None
 
     @property
     def held_out(self) -> bool:
@@ -160,13 +161,15 @@ _DIFFUSION: dict[str, Any] = {"large": True, "convolves": True}
 WORKLOADS = {
     "tiny_classifier": Workload(tiny_classifier, torch.float16, 46, 0.050, 20),
     "resnet50": Workload(resnet50, torch.float16, 106, 0.235, 70, convolves=True),
-    "bert_base": Workload(bert_base, torch.float16, 169, 0.25, 92),
+    "bert_base": Workload(bert_base, torch.float16, 169, 0.25, 92, inputs_of_length=_bert_inputs),
     "mobilebert": Workload(mobilebert, torch.float16, 676, 0.63, 320),
     "mobilebert_tf32": Workload(mobilebert, torch.float32, 675, 0.97, 320),
     "sd15_unet": Workload(sd15_unet, torch.float16, 633, 4.4, 400, **_DIFFUSION),
     "v_diffusion_tf32": Workload(v_diffusion, torch.float32, 1104, 7.5, 460, **_DIFFUSION),
     "sdxl_unet": Workload(sdxl_unet, torch.float16, 1445, 25, 950, target_fp8_ms=20, **_DIFFUSION),
-    "residual_matmul": Workload(residual_matmul, torch.float16, target_kernel_us=7.5),
+    "residual_matmul": Workload(
+        partial(single.residual_matmul, 8192, 320, 320), torch.float16, target_kernel_us=7.5
+    ),
     "vit_base": Workload(vit_base, torch.float16, convolves=True),
     "mobilenet_v2": Workload(mobilenet_v2, torch.float16, convolves=True),
     "gpt2_prefill": Workload(gpt2_prefill, torch.float16),
@@ -175,6 +178,30 @@ WORKLOADS = {
     "sd15_b1": Workload(partial(sd15_unet, batch=1), torch.float16, **_DIFFUSION),
     "sd15_b8": Workload(partial(sd15_unet, batch=8), torch.float16, **_DIFFUSION),
     "vae_decoder": Workload(vae_decoder, torch.float16, **_DIFFUSION),
+}
+
+# Each fusion's arguments: small enough for the launch to count, large, and fitting no tile.
+_SIZES = "small", "large", "odd"
+_IMAGES = (32, 1, 64, 16, 16), (32, 2, 320, 128, 128), (5, 3, 85, 37, 53)
+_PRODUCTS = (128, 128, 128), (2048, 5120, 1280), (1001, 333, 517)
+_FUSIONS: dict[str, tuple[Callable[..., Case], tuple[tuple[int, ...], ...]]] = {
+    "group_norm": (single.group_norm, _IMAGES),
+    "conv_group_norm": (partial(single.group_norm, convolved=True), _IMAGES),
+    "conv_relu": (
+        single.conv_relu,
+        ((64, 1, 64, 16, 16), (320, 2, 320, 128, 128), (91, 3, 85, 37, 53)),
+    ),
+    "matmul": (single.residual_matmul, _PRODUCTS),
+    "geglu": (single.geglu, _PRODUCTS),
+    "attention": (
+        single.attention,
+        ((1, 4, 128, 128, 32), (2, 10, 4096, 4096, 64), (3, 5, 1001, 77, 40)),
+    ),
+}
+WORKLOADS |= {
+    f"fusion_{name}_{size}": Workload(partial(make, *arguments), torch.float16, is_fusion=True)
+    for name, (make, sizes) in _FUSIONS.items()
+    for size, arguments in zip(_SIZES, sizes, strict=True)
 }
 
 # For tests. Each takes an image's height and width, which are multiples of 8.
@@ -193,8 +220,11 @@ def seeded(make: Callable[[], Case], device: str, dtype: torch.dtype) -> Case:
     if device != "meta":
         for path, layer in module.named_modules():
             _initialise(path, layer)
-    inputs = tuple(x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs)
-    return module.to(device, dtype).eval().requires_grad_(False), inputs
+    return module.to(device, dtype).eval().requires_grad_(False), placed(inputs, device, dtype)
+
+
+def placed(inputs: tuple[Tensor, ...], device: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    return tuple(x.to(device, dtype if x.is_floating_point() else x.dtype) for x in inputs)
 
 
 @torch.no_grad()
