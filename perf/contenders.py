@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import fuser
 from fuser.frontends.checks import PRECISION_FLOORS
+from perf.serving import save_build
 from perf.workloads import Case, Workload
 
 _CALLS_BEFORE_CAPTURE = 3
@@ -21,6 +23,8 @@ class Entry:
 
     call: Callable[[], Tensor]
     plan: "fuser.Plan | None" = None
+    # Writes a saved build into a folder.
+    save: Callable[[Path], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,19 @@ class Contender:
     suits: Callable[[Workload], bool] = lambda _: True
     # The error that its arithmetic is allowed, where that is more than any peer's.
     floor: float = 0
+    # How a server whose sizes vary would compile a module, if this contender is timed on those.
+    for_any_size: Callable[[nn.Module], Callable[..., Tensor]] | None = None
 
 
 def _fuser(workload: Workload, case: Case, **options: Any) -> Entry:
     module, inputs = case
     compiled = fuser.compile(module, inputs, **options)
-    return Entry(partial(compiled, *inputs), compiled.plan)
+    return Entry(partial(compiled, *inputs), compiled.plan, partial(save_build, compiled, inputs))
+
+
+def _fuser_for_any_size(module: nn.Module) -> Callable[..., Tensor]:
+    """Naming `fuser.compile` any sooner would import it before a start is timed."""
+    return fuser.compile(module)
 
 
 def _fuser_channels_last(workload: Workload, case: Case) -> Entry:
@@ -83,6 +94,14 @@ def _torch_compile(workload: Workload, case: Case, *, autotune: bool) -> Entry:
     return Entry(partial(torch.compile(module, mode=mode, dynamic=False), *inputs))
 
 
+def _torch_compile_for_any_size(module: nn.Module) -> Callable[..., Tensor]:
+    """It makes a size symbolic once it has seen it vary."""
+    from torch._inductor import config
+
+    config.freezing = True
+    return torch.compile(module, mode="reduce-overhead")
+
+
 def _at_its_best(case: Case) -> Case:
     torch.backends.cudnn.benchmark = True
     return _made_channels_last(case)
@@ -102,7 +121,12 @@ def _channels_last(tensor: Tensor) -> Tensor:
 _variant = partial(Contender, is_peer=False, compiles=True, is_variant=True)
 
 CONTENDERS = {
-    "fuser": Contender(partial(_fuser, freeze=False), is_peer=False, compiles=True),
+    "fuser": Contender(
+        partial(_fuser, freeze=False),
+        is_peer=False,
+        compiles=True,
+        for_any_size=_fuser_for_any_size,
+    ),
     "fuser_frozen": Contender(partial(_fuser, freeze=True), is_peer=False, compiles=True),
     "fuser_channels_last": _variant(_fuser_channels_last, suits=lambda each: each.convolves),
     "fuser_generated": _variant(partial(_fuser, freeze=True, libraries=False)),
@@ -119,6 +143,7 @@ CONTENDERS = {
         is_peer=True,
         compiles=True,
         suits=lambda each: not each.large,
+        for_any_size=_torch_compile_for_any_size,
     ),
 }
 # The peer that fuser is to beat.

@@ -1,8 +1,9 @@
 """One measurement, in a process of its own.
 
-    python -m perf.measuring WORKLOAD CONTENDER DEVICE whole|start REPLY.json
+    python -m perf.measuring WORKLOAD CONTENDER DEVICE whole|warm|load|lengths REPLY.json
 
 It rewrites the reply after each stage, so a crash or a time limit loses only the later stages.
+`warm` leaves a saved build beside the reply, for `load`.
 """
 
 import gc
@@ -19,8 +20,10 @@ import torch
 from fuser.report.plan import Plan
 from fuser.report.timing import KernelTime, burst_times_ms, kernel_times
 from perf.accuracy import reference, relative_error
-from perf.contenders import CONTENDERS
+from perf.contenders import CONTENDERS, Entry
 from perf.files import write_json
+from perf.roofs import measure_roofs
+from perf.serving import load_time, new_shape_times
 from perf.workloads import WORKLOADS, Case, tf32
 
 # By the third call, every contender has compiled, tuned and recorded its graph.
@@ -32,11 +35,8 @@ def stages(name: str, contender: str, device: str) -> Iterator[dict[str, Any]]:
     workload = WORKLOADS[name]
     case = workload.build(device)
     _new_peak(device)
-    start = time.perf_counter()
-    entry = CONTENDERS[contender].enter(workload, case)
-    for _ in range(_CALLS_TO_START):
-        entry.call().cpu()
-    yield {"start_seconds": time.perf_counter() - start, "start_peak_bytes": _new_peak(device)}
+    entry, seconds = _started(name, contender, case)
+    yield {"start_seconds": seconds, "start_peak_bytes": _new_peak(device)}
 
     bursts = burst_times_ms(entry.call, torch.device(device))
     peak = _new_peak(device)
@@ -50,12 +50,43 @@ def stages(name: str, contender: str, device: str) -> Iterator[dict[str, Any]]:
         "error": relative_error(result, expected),
         "eager_error": eager_error,
         "fp16_error": _error_against_fp16(result, case) if contender == "fuser_fp8" else None,
-        "planned_launches": entry.plan.launches if entry.plan else None,
     }
+    if plan := entry.plan:
+        yield {
+            "planned_launches": plan.launches,
+            "flops": plan.flops,
+            "moved_bytes": plan.moved_bytes,
+        }
+    if plan and device == "cuda":
+        yield measure_roofs(device, workload.dtype)
 
     # Last, since launches stay slower once the profiler has been attached.
     if device == "cuda":
-        yield launch_fields(kernel_times(entry.call), entry.plan)
+        yield launch_fields(kernel_times(entry.call), plan)
+
+
+def later_stages(
+    name: str, contender: str, device: str, extent: str, folder: Path
+) -> Iterator[dict[str, Any]]:
+    """What is timed in a new process, with the caches that `stages` filled."""
+    match extent, CONTENDERS[contender].for_any_size:
+        case "warm", _:
+            entry, seconds = _started(name, contender, WORKLOADS[name].build(device))
+            yield {"warm_start_seconds": seconds}
+            if entry.save:
+                entry.save(folder)
+        case "load", _:
+            yield load_time(folder)
+        case "lengths", compiler if compiler:
+            yield new_shape_times(WORKLOADS[name], compiler, device)
+
+
+def _started(name: str, contender: str, case: Case) -> tuple[Entry, float]:
+    start = time.perf_counter()
+    entry = CONTENDERS[contender].enter(WORKLOADS[name], case)
+    for _ in range(_CALLS_TO_START):
+        entry.call().cpu()
+    return entry, time.perf_counter() - start
 
 
 def _error_against_fp16(result: torch.Tensor, case: Case) -> float:
@@ -90,12 +121,14 @@ def _new_peak(device: str) -> int | None:
 
 def main(name: str, contender: str, device: str, extent: str, reply: str) -> None:
     fields: dict[str, Any] = {}
+    if extent == "whole":
+        chosen = stages(name, contender, device)
+    else:
+        chosen = later_stages(name, contender, device, extent, Path(reply).parent)
     with torch.no_grad(), tf32(True):
-        for stage in stages(name, contender, device):
+        for stage in chosen:
             fields |= stage
             write_json(Path(reply), fields)
-            if extent == "start":
-                break
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """What can be said of a workload without a GPU: its plans, and what their kernels build to."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
@@ -10,6 +12,7 @@ from fuser.api.options import Options
 from fuser.api.sources import source_of
 from fuser.report.plan import Plan
 from fuser.targets import target_named
+from perf.files import read_records, write_json
 from perf.tables import table_of
 from perf.workloads import WORKLOADS, Case, tf32
 
@@ -53,9 +56,42 @@ class Planned:
     unique_kernels: int
     arena_bytes: int
     peak_live_bytes: int
+    flops: int
+    moved_bytes: int
     export_seconds: float
     planning_seconds: float
     built: Built | None
+
+
+@dataclass(frozen=True)
+class Planning:
+    """The plans of one run, and where they come from."""
+
+    hardware: dict[str, Any]
+    versions: dict[str, Any]
+    commit: str | None
+    source_digest: str
+    date: str
+    plans: list[Planned]
+
+    def only(self, workloads: Container[str]) -> "Planning":
+        return replace(self, plans=[each for each in self.plans if each.workload in workloads])
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"plannings": [asdict(self)]})
+
+
+def stored_plannings(paths: Iterable[Path]) -> list[Planning]:
+    """Oldest first."""
+
+    def planned(built: dict[str, Any] | None, **fields: Any) -> Planned:
+        return Planned(**fields, built=Built(**built) if built else None)
+
+    def planning(plans: list[dict[str, Any]], **stamp: Any) -> Planning:
+        return Planning(**stamp, plans=[planned(**each) for each in plans])
+
+    found = (each for path in paths for each in read_records(path, "plannings", planning))
+    return sorted(found, key=lambda each: each.date)
 
 
 def plan_workload(name: str, target: str, *, build: bool) -> Planned:
@@ -75,6 +111,8 @@ def plan_workload(name: str, target: str, *, build: bool) -> Planned:
         unique_kernels=facts["unique_kernels"],
         arena_bytes=facts["arena_bytes"],
         peak_live_bytes=facts["peak_live_bytes"],
+        flops=plan.flops,
+        moved_bytes=plan.moved_bytes,
         export_seconds=captured - start,
         planning_seconds=planned - captured,
         built=build_plan(plan) if build else None,
@@ -101,10 +139,10 @@ def build_plan(plan: Plan) -> Built:
 
 
 def plans_table(plans: Iterable[Planned]) -> Table:
-    return table_of(map(_row, plans))
+    return table_of(map(planned_row, plans))
 
 
-def _row(plan: Planned) -> dict[str, object]:
+def planned_row(plan: Planned) -> dict[str, object]:
     workload = WORKLOADS[plan.workload]
     row = {
         "workload": plan.workload,
@@ -114,6 +152,7 @@ def _row(plan: Planned) -> dict[str, object]:
         "torch.compile": workload.peer_launches or "",
         "fallbacks": plan.fallbacks,
         "kernels": plan.unique_kernels,
+        "moved MB": f"{plan.moved_bytes / 1e6:.1f}",
         "arena MB": f"{plan.arena_bytes / 1e6:.1f}",
         "over peak": f"{plan.arena_bytes / plan.peak_live_bytes:.2f}",
         "export s": f"{plan.export_seconds:.1f}",

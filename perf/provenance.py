@@ -4,8 +4,10 @@ import hashlib
 import os
 import platform
 import subprocess
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +16,17 @@ from perf.files import ROOT
 _LIBRARIES = ("torch", "triton", "transformers", "diffusers")
 _SOURCE_FOLDERS = ("fuser", "templates", "perf", "tests")
 _SOURCE_SUFFIXES = (".py", ".jinja", ".lark")
+
+
+def stamp(device: str) -> dict[str, Any]:
+    """What is stored with every result."""
+    return {
+        "hardware": hardware(device),
+        "versions": versions(),
+        "commit": commit(),
+        "source_digest": source_digest(),
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
 
 
 def hardware(device: str) -> dict[str, object]:

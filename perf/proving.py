@@ -28,6 +28,7 @@ _SHOWN_OUTPUT = 2500
 _MOST_TEST_PROCESSES = 8
 _SLICE, _MODELS = "tests/gpu/test_slice.py", "tests/gpu/test_workloads.py"
 _TEMPLATES, _SPECIALISED = "tests/codegen", "tests/gpu/test_specialised.py"
+_COLD_ONLY = "--no-warm-start", "--no-new-shapes"
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,21 @@ def steps_into(folder: Path) -> list[Step]:
     processes = min(_MOST_TEST_PROCESSES, len(os.sched_getaffinity(0)) // 2)
     parallel = [*pytest, "-n", str(processes), "--continue-on-collection-errors"]
     others = [f"--ignore={path}" for path in (_SLICE, _TEMPLATES, _SPECIALISED, _MODELS)]
+    # The largest workloads are marked slow, and slow tests run only if they are named.
+    models = [*parallel, "-m", "gpu and (slow or not slow)", _MODELS, "-k"]
     steps = [
         Step("slice", [*pytest, "-x", _SLICE], 120, is_gate=True),
         Step("templates", [*parallel, _TEMPLATES], 300),
         Step("tests", [*parallel, *others], 300),
         # It may hang, so it has a step of its own.
         Step("specialised", [*parallel, "-x", _SPECIALISED], 180),
-        Step("workloads", [*parallel, _MODELS, "-k", "not held_out"], 480),
+        Step("workloads", [*models, "not held_out"], 480),
     ]
+    held_out = Step("held_out", [*models, "held_out"], 480)
+    return [*steps, *_timings(folder, held_out=False), held_out, *_timings(folder, held_out=True)]
+
+
+def _timings(folder: Path, *, held_out: bool) -> list[Step]:
     run = ["-m", "perf", "run", "--output", str(folder.resolve() / RESULTS_FILE)]
     ours = [name for name, each in CONTENDERS.items() if not (each.is_peer or each.is_variant)]
     peers = [name for name, each in CONTENDERS.items() if each.is_peer]
@@ -63,22 +71,37 @@ def steps_into(folder: Path) -> list[Step]:
         chosen = (f"--contender={contender}" for contender in contenders)
         return Step(f"{label}:{name}", [*run, name, *chosen, *options])
 
-    for held_out in (False, True):
-        if held_out:
-            steps.append(Step("held_out", [*parallel, _MODELS, "-k", "held_out"], 480))
-        for large in (False, True):
-            names = [n for n, w in WORKLOADS.items() if (w.held_out, w.large) == (held_out, large)]
-            # The peers take far longer to compile, so fuser's own figures come first.
-            steps += [timing("fuser", name, ours) for name in names]
-            steps += [timing("peers", name, peers, "--reuse", "--no-warm-start") for name in names]
-        # A step for each variant, as one that runs out of time starts again.
-        steps += [
-            timing(variant, name, [variant], "--no-warm-start")
-            for name, workload in WORKLOADS.items()
-            for variant, each in CONTENDERS.items()
-            if each.is_variant and each.suits(workload) and workload.held_out == held_out
+    def beside_peers(names: list[str]) -> list[Step]:
+        """The peers take far longer to compile, so fuser's own figures come first."""
+        return [
+            *(timing("fuser", name, ours, "--no-new-shapes") for name in names),
+            *(timing("peers", name, peers, "--reuse", *_COLD_ONLY) for name in names),
         ]
-    return steps
+
+    chosen = {name: each for name, each in WORKLOADS.items() if each.held_out == held_out}
+    # These take the place of earlier results, and add the peer's warm start and the new shapes.
+    serving = [
+        timing(f"serving:{contender}", name, [contender])
+        for name, workload in chosen.items()
+        for contender, each in CONTENDERS.items()
+        if each.for_any_size and workload.inputs_of_length
+    ]
+    # A step for each variant, as one that runs out of time starts again.
+    variants = [
+        timing(variant, name, [variant], *_COLD_ONLY)
+        for name, workload in chosen.items()
+        for variant, each in CONTENDERS.items()
+        if each.is_variant and each.suits(workload)
+    ]
+    return [
+        *beside_peers(
+            [name for name, each in chosen.items() if not (each.large or each.is_fusion)]
+        ),
+        *serving,
+        *beside_peers([name for name, each in chosen.items() if each.large]),
+        *beside_peers([name for name, each in chosen.items() if each.is_fusion]),
+        *variants,
+    ]
 
 
 class Proof:

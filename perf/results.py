@@ -1,5 +1,6 @@
 """Measurements: what is recorded of each, how they are stored and judged, and their table."""
 
+import statistics
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from rich.table import Table
 
 from perf.accuracy import allowed_error
 from perf.contenders import CONTENDERS, RIVAL, in_reduce_overhead_mode
-from perf.files import read_json, write_json
+from perf.files import read_records, write_json
 from perf.tables import table_of
 from perf.workloads import WORKLOADS
 
@@ -41,9 +42,20 @@ class Measurement:
     launches: int | None = None
     generated_launches: int | None = None
     planned_launches: int | None = None
+    # The plan's work: its products, and the least that its kernels read and write.
+    flops: int | None = None
+    moved_bytes: int | None = None
+    # What the GPU reached in the same process, on a large matmul of this type and a large copy.
+    roof_flops_per_second: float | None = None
+    roof_bytes_per_second: float | None = None
     # Until it is ready to replay: with empty caches, and in a new process with those it filled.
     start_seconds: float | None = None
     warm_start_seconds: float | None = None
+    # From a saved build to its first result, in a new process with those caches.
+    load_seconds: float | None = None
+    # The first call at each length from the third on, and how many of them compiled anything.
+    new_shape_seconds: list[float] = field(default_factory=list)
+    new_shape_compiles: int | None = None
     start_peak_bytes: int | None = None
     peak_bytes: int | None = None
     kernels: list[dict[str, Any]] = field(default_factory=list)
@@ -51,6 +63,24 @@ class Measurement:
     @property
     def counts(self) -> bool:
         return bool(self.right) and self.failure is None
+
+    @property
+    def gpu(self) -> str | None:
+        return self.hardware["gpu"]
+
+    @property
+    def is_peer(self) -> bool:
+        return CONTENDERS[self.contender].is_peer
+
+    @property
+    def usual_ms(self) -> tuple[float, float]:
+        """The range of the bursts, less a quarter at each end, so that no stray one widens it."""
+        ordered, cut = sorted(self.bursts_ms), len(self.bursts_ms) // 4
+        return ordered[cut], ordered[-1 - cut]
+
+    @property
+    def new_shape_median(self) -> float | None:
+        return statistics.median(self.new_shape_seconds) if self.new_shape_seconds else None
 
     @property
     def kernel_us(self) -> float:
@@ -61,13 +91,25 @@ class Measurement:
         """Whether this is `other`'s contender, or the one named, on its workload and machine."""
         return (
             (self.workload, self.contender) == (other.workload, contender or other.contender)
-            and self.hardware["gpu"] == other.hardware["gpu"]
+            and self.gpu == other.gpu
             and self.versions == other.versions
         )
 
 
 def load(path: Path) -> list[Measurement]:
-    return [Measurement(**fields) for fields in read_json(path).get("measurements", [])]
+    return read_records(path, "measurements", Measurement)
+
+
+def history(paths: Iterable[Path]) -> list[Measurement]:
+    """Oldest first, without the workloads and contenders that no longer exist."""
+    found = (m for p in paths for m in load(p) if m.workload in WORKLOADS)
+    return sorted((m for m in found if m.contender in CONTENDERS), key=lambda each: each.date)
+
+
+def latest(measurements: Iterable[Measurement]) -> list[Measurement]:
+    """Of each contender, on each workload and GPU."""
+    ordered = sorted(measurements, key=lambda each: each.date)
+    return list({(each.workload, each.contender, each.gpu): each for each in ordered}.values())
 
 
 def record(path: Path, new: Measurement) -> list[Measurement]:
@@ -105,9 +147,13 @@ def _rival_of(measurement: Measurement, others: list[Measurement]) -> Measuremen
 
 
 def results_table(measurements: list[Measurement]) -> Table:
+    return table_of(results_rows(measurements))
+
+
+def results_rows(measurements: list[Measurement]) -> list[dict[str, object]]:
     order = list(WORKLOADS)
     ordered = sorted(measurements, key=lambda each: order.index(each.workload))
-    return table_of(_row(each, measurements) for each in ordered)
+    return [_row(each, measurements) for each in ordered]
 
 
 def _row(each: Measurement, others: list[Measurement]) -> dict[str, object]:
@@ -126,7 +172,8 @@ def _row(each: Measurement, others: list[Measurement]) -> dict[str, object]:
         "speed-up": _shown(
             rival.ms / ms if ms and rival and rival.right and rival.ms else None, ".2f"
         ),
-        "goal": _goal(each, rival) if ms and not CONTENDERS[each.contender].is_peer else "",
+        "goal": _goal(each, rival) if ms and not each.is_peer else "",
+        "kernel us": _shown(each.kernel_us if ms and each.kernels else None, ".1f"),
         "error": _shown(each.error, ".1e"),
         "vs fp16": _shown(each.fp16_error, ".1e"),
         "launches": _shown(each.launches, "d"),
@@ -135,10 +182,19 @@ def _row(each: Measurement, others: list[Measurement]) -> dict[str, object]:
         "cold s": _shown(each.start_seconds, ".1f"),
         "cold ratio": _shown(_ratio(each.start_seconds, its_seconds), ".2f"),
         "warm s": _shown(each.warm_start_seconds, ".1f"),
+        "load s": _shown(each.load_seconds, ".1f"),
+        "new shape s": _new_shapes(each),
         "peak MB": _shown(each.peak_bytes and each.peak_bytes / 1e6, ".0f"),
         "peak ratio": _shown(_ratio(each.peak_bytes, its_bytes), ".2f"),
         "note": " ".join(note for note, applies in notes.items() if applies),
     }
+
+
+def _new_shapes(each: Measurement) -> str:
+    if not (seconds := each.new_shape_seconds):
+        return ""
+    compiles = f"{each.new_shape_compiles} of {len(seconds)} compiled"
+    return f"{each.new_shape_median:.2g}, worst {max(seconds):.2g}, {compiles}"
 
 
 def _goal(each: Measurement, rival: Measurement | None) -> str:

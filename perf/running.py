@@ -4,7 +4,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,9 @@ from perf.contenders import CONTENDERS
 from perf.files import read_json
 from perf.processes import run_python
 from perf.results import Measurement
+from perf.serving import CACHES
 from perf.workloads import WORKLOADS
 
-_CACHES = ("FUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _KEPT_OUTPUT = 3000
 
 
@@ -26,6 +25,7 @@ class Runner:
     # The limit for each process.
     seconds: float
     warm_start: bool = True
+    new_shapes: bool = True
     # Files whose results for a peer may stand in for measuring it again.
     reusable: Sequence[Path] = ()
 
@@ -42,33 +42,36 @@ class Runner:
         return [each for each in held if any(map(each.is_like, asked))]
 
     def blank(self, workload: str, contender: str) -> Measurement:
-        return Measurement(
-            workload,
-            contender,
-            provenance.hardware(self.device),
-            provenance.versions(),
-            provenance.commit(),
-            provenance.source_digest(),
-            datetime.now(UTC).isoformat(timespec="seconds"),
-        )
+        return Measurement(workload, contender, **provenance.stamp(self.device))
 
     def _taken(self, workload: str, name: str) -> Measurement:
-        blank, contender = self.blank(workload, name), CONTENDERS[name]
-        if contender.is_peer and (stored := results.stored_like(blank, self.reusable)):
+        taken = self.blank(workload, name)
+        if taken.is_peer and (stored := results.stored_like(taken, self.reusable)):
             return stored
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            cold = replace(blank, **self._measured(blank, "whole", Path(folder)))
-            if cold.failure or not (self.warm_start and contender.compiles):
-                return cold
-            results.record(self.output, cold)
-            warm = self._measured(blank, "start", Path(folder))
-        return replace(cold, warm_start_seconds=warm.get("start_seconds"), failure=warm["failure"])
+            for extent in self._extents(workload, name):
+                taken = replace(taken, **self._measured(taken, extent, Path(folder)))
+                if taken.failure:
+                    break
+                results.record(self.output, taken)
+        return taken
+
+    def _extents(self, workload: str, name: str) -> list[str]:
+        """The processes of `perf.measuring` that one measurement takes."""
+        contender, varies = CONTENDERS[name], WORKLOADS[workload].inputs_of_length
+        wanted = {
+            "whole": True,
+            "warm": self.warm_start and contender.compiles,
+            "load": self.warm_start and not contender.is_peer,
+            "lengths": self.new_shapes and varies and contender.for_any_size,
+        }
+        return [extent for extent, is_wanted in wanted.items() if is_wanted]
 
     def _measured(self, blank: Measurement, extent: str, folder: Path) -> dict[str, Any]:
         """Every cache is in `folder`, so the first process there starts cold, and the next warm."""
         reply = folder / f"{extent}.json"
         arguments = [blank.workload, blank.contender, self.device, extent, str(reply)]
-        caches = {name: str(folder / name.lower()) for name in _CACHES}
+        caches = {name: str(folder / name.lower()) for name in CACHES}
         ended = run_python(["-m", "perf.measuring", *arguments], self.seconds, caches)
         how = "ran out of time" if ended.status is None else f"ended with status {ended.status}"
         failure = None if ended.status == 0 else f"It {how}.\n{ended.output[-_KEPT_OUTPUT:]}"

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 # So that a log, which has no width of its own, does not get its cells cut short.
-_WIDTH = 220
+_WIDTH = 300
 
 
 def table_of(rows: Iterable[Mapping[str, object]]) -> Table:

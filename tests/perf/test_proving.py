@@ -63,6 +63,14 @@ def test_the_command_succeeds_when_the_chosen_steps_have_passed(tmp_path, monkey
     assert "ran bad" in ended.stdout and "| bad  | failed" in ended.stdout
 
 
+def test_serving_is_timed_in_full_for_fuser_and_its_peer_after_their_other_timings(tmp_path):
+    steps = {each.name: each.arguments for each in steps_into(tmp_path)}
+    for contender in ("fuser", "reduce_overhead"):
+        name = f"serving:{contender}:bert_base"
+        assert steps[name][-2:] == ["bert_base", f"--contender={contender}"]
+        assert list(steps).index(name) > list(steps).index("peers:bert_base")
+
+
 def test_the_real_steps_name_tests_that_exist_and_every_workload(tmp_path):
     arguments = {argument for each in steps_into(tmp_path) for argument in each.arguments}
     paths = [argument for argument in arguments if argument.startswith("tests/")]

@@ -6,21 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from typer.testing import CliRunner
 
 import fuser
 from fuser.report.timing import KernelTime
 from perf import __main__ as commands
 from perf import results
 from perf.measuring import launch_fields, stages
+from perf.roofs import measure_roofs
 from perf.running import Runner
 from perf.workloads import WORKLOADS, Workload
+from tests.perf.command import perf
 
 TINY = "tiny_classifier"
-
-
-def perf(*arguments):
-    return CliRunner().invoke(commands.app, list(map(str, arguments)))
 
 
 @pytest.fixture
@@ -63,6 +60,7 @@ def test_fuser_is_measured_beside_a_reused_peer(on_the_cpu, tmp_path, monkeypatc
     assert 0 < ours.error < 5e-3 and 0 < ours.eager_error < 5e-3
     assert ours.ms == sorted(ours.bursts_ms)[2]
     assert None not in (ours.planned_launches, ours.start_seconds, ours.warm_start_seconds)
+    assert None not in (ours.load_seconds, ours.flops, ours.moved_bytes)
     assert ours.versions["torch"] == torch.__version__
 
 
@@ -76,7 +74,7 @@ def test_fp8_is_measured_against_fp16_too(on_the_cpu, monkeypatch):
         return nn.Sequential(nn.LayerNorm(512), nn.Linear(512, 512)), (torch.randn(512, 512),)
 
     monkeypatch.setitem(WORKLOADS, "normed", Workload(make, torch.float16))
-    _, fields = stages("normed", "fuser_fp8", "cpu")
+    _, fields, *_ = stages("normed", "fuser_fp8", "cpu")
     assert 1e-2 < fields["fp16_error"] < 5e-2
     assert fields["fp16_error"] == pytest.approx(fields["error"], abs=fields["eager_error"])
 
@@ -105,6 +103,14 @@ def test_generated_launches_are_told_from_copies():
     fields = launch_fields(seen, plan)
     assert (fields["launches"], fields["generated_launches"]) == (3, 1)
     assert launch_fields(seen, None)["generated_launches"] is None
+
+
+def test_the_roofs_are_a_products_flops_and_a_copys_two_passes(monkeypatch):
+    monkeypatch.setattr("perf.roofs.burst_times_ms", lambda call, _: [call().numel() / 64**2])
+    assert measure_roofs("cpu", torch.float32, side=64) == {
+        "roof_flops_per_second": pytest.approx(2 * 64**3 / 1e-3),
+        "roof_bytes_per_second": pytest.approx(2 * 4 * 64**2 / 1e-3),
+    }
 
 
 def test_plan_needs_no_gpu():
