@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -14,7 +14,6 @@ from torch.fx.node import map_aggregate
 
 from fuser.frontends.aten.memory import Value, dense_strides
 from fuser.frontends.fallbacks import Autocast, Home, OpCall, Operand, leaves
-from fuser.frontends.fallbacks import ambient_autocast as ambient_autocast
 from fuser.ir.nodes import Node, Opaque, TorchCall
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
@@ -25,6 +24,14 @@ _STATISTICS = ("running_mean", "running_var")
 @cache
 def may_write(op: OpOverload) -> bool:
     return op._schema.is_mutable or any(p.name in _STATISTICS for p in op._schema.arguments)
+
+
+def overwritten(op: OpOverload, arguments: Mapping[str, Any]) -> list[Any]:
+    """The arguments whose elements a call of `op` overwrites."""
+    names = _written_parameters(op)
+    if arguments.get("training") or arguments.get("use_input_stats"):
+        names = tuple(dict.fromkeys((*names, *_STATISTICS)))
+    return leaves([arguments.get(name) for name in names])
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,7 @@ class Call:
     @cached_property
     def changed(self) -> list[Value]:
         """The operands whose elements the call overwrites."""
-        names = _written_parameters(self.op)
-        if self.arguments.get("training") or self.arguments.get("use_input_stats"):
-            names = tuple(dict.fromkeys((*names, *_STATISTICS)))
-        found = leaves([self.arguments.get(name) for name in names])
-        return [leaf for leaf in found if isinstance(leaf, Value)]
+        return [leaf for leaf in overwritten(self.op, self.arguments) if isinstance(leaf, Value)]
 
     @property
     def is_random(self) -> bool:
