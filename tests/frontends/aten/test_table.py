@@ -12,7 +12,7 @@ from fuser.frontends.aten import capture
 from fuser.frontends.aten.table.arguments import result_type
 from fuser.ir import ops
 from fuser.ir.nodes import Contract, Gather, Map, View
-from tests.frontends.aten.checking import check, run
+from tests.frontends.aten.checking import check, fallbacks, run
 
 TYPES = [torch.bool, torch.uint8, torch.int8, torch.int64, torch.half, torch.bfloat16, torch.double]
 
@@ -135,3 +135,16 @@ def test_per_channel_and_per_axis_maths_stays_small():
     graph = check(nn.Upsample(scale_factor=2, mode="bilinear"), x).graph
     assert {n.op for n in graph if isinstance(n, Map) and n.rank > 1} == {"mul", "add"}
     assert all(n.source is graph.inputs[0] for n in graph if isinstance(n, Gather))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norm_in_training_updates_its_running_statistics(norm, dtype):
+    model, eager = (norm(3, momentum=0.3, affine=True, track_running_stats=True) for _ in range(2))
+    x = (torch.randn(2, 3, 2, 2) * 3 + 1).to(dtype)
+    captured = capture(model, (x,), {})
+    assert fallbacks(captured) == []
+    close = {"rtol": 1e-2, "atol": 1e-2} if dtype == torch.bfloat16 else {}
+    for _ in range(2):
+        torch.testing.assert_close(run(captured, x), eager(x), **close)
+        torch.testing.assert_close(model.state_dict(), eager.state_dict(), **close)

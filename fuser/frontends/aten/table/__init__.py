@@ -20,6 +20,7 @@ from fuser.frontends.aten.table import (  # noqa: F401  (importing a family regi
     resampling,
     scatters,
     shapes,
+    transformers,
 )
 from fuser.frontends.aten.table.registry import LOWERINGS, Lowered, Lowering, Unsupported, require
 from fuser.ir.nodes import Node

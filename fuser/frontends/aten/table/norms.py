@@ -107,17 +107,34 @@ def batch_norm(
     momentum: float,
     epsilon: float,
     cudnn: bool = False,
-) -> Node:
+) -> tuple[Node, ...]:
+    """The result, and in training the new values of the running statistics."""
     if training or mean is None or var is None:
-        require(mean is None and var is None, "it updates its running statistics; call eval()")
-        standard = ops.standardise(x, [0, *range(2, x.rank)], epsilon)
-        return _channel_affine(standard, scale, shift, x.dtype)
+        over = [0, *range(2, x.rank)]
+        result = _channel_affine(ops.standardise(x, over, epsilon), scale, shift, x.dtype)
+        return result, *_updated(x, over, mean, var, momentum)
     wide = ops.widen(x)
     gain = ops.apply("rsqrt", ops.add(ops.cast(var, wide.dtype), epsilon))
     gain = _affine(gain, scale, None, wide.dtype)
     offset = ops.mul(ops.cast(mean, wide.dtype), gain)
     offset = ops.sub(ops.cast(shift, wide.dtype) if shift else 0, offset)
-    return _channel_affine(wide, gain, offset, x.dtype)
+    return (_channel_affine(wide, gain, offset, x.dtype),)
+
+
+def _updated(
+    x: Node, over: Sequence[int], mean: Node | None, var: Node | None, momentum: float
+) -> list[Node]:
+    """Running statistics, moved toward those along `over`, which are averaged over the batch."""
+    count, updated = math.prod(x.shape[axis] for axis in over), []
+    for op, running in (("mean", mean), ("var", var)):
+        if running is not None:
+            require(count > 1 and x.numel, "it has too few elements for statistics")
+            own = ops.reduce(op, ops.widen(x), over)
+            own = ops.reduce("mean", own, [0]) if own.rank > 1 else own
+            step = ops.mul(own, momentum * (count / (count - 1) if op == "var" else 1))
+            kept = ops.mul(ops.cast(running, own.dtype), 1 - momentum)
+            updated.append(ops.cast(ops.add(kept, step), running.dtype))
+    return updated
 
 
 @lowers("native_batch_norm _native_batch_norm_legit.default")
@@ -130,8 +147,9 @@ def native_batch_norm(
     training: bool,
     momentum: float,
     epsilon: float,
-) -> tuple[Node, None, None]:
-    return batch_norm(x, scale, shift, mean, var, training, momentum, epsilon), None, None
+) -> tuple[Node | None, ...]:
+    result, *updated = batch_norm(x, scale, shift, mean, var, training, momentum, epsilon)
+    return result, None, None, *updated
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -143,7 +161,7 @@ def batch_norm_no_training(
     var: Node,
     momentum: float,
     epsilon: float,
-) -> tuple[Node, None, None]:
+) -> tuple[Node | None, ...]:
     return native_batch_norm(x, scale, shift, mean, var, False, momentum, epsilon)
 
 
@@ -158,10 +176,11 @@ def instance_norm(
     momentum: float,
     epsilon: float,
     cudnn: bool,
-) -> Node:
-    if mean is None and var is None:
-        return group_norm(x, x.shape[1], scale, shift, epsilon)
-    return batch_norm(x, scale, shift, mean, var, own_statistics, momentum, epsilon)
+) -> tuple[Node, ...]:
+    if own_statistics or (mean is None and var is None):
+        updated = _updated(x, range(2, x.rank), mean, var, momentum)
+        return group_norm(x, x.shape[1], scale, shift, epsilon), *updated
+    return batch_norm(x, scale, shift, mean, var, False, momentum, epsilon)
 
 
 @lowers("_weight_norm")
