@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
+from torch.autograd import forward_ad
 
 from fuser.api.failures import telling_failures
 from fuser.backend.inputs import Inputs
@@ -32,6 +33,8 @@ def backend(
 
     def run(*arguments: Any) -> Any:
         nonlocal program
+        if forward_ad._current_level >= 0:  # kernels would drop the tangents
+            return module(*arguments)
         if program is None:
             with telling_failures():
                 chosen = options_of(mode, options or {})

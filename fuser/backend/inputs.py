@@ -32,7 +32,7 @@ class Inputs:
             is_static = meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
             if is_static and not varying and not any(map(_varies, example.stride())):
                 weights.add(position)
-            if meta["grapharg"].pass_arg_as_tensor:
+            if meta["grapharg"].pass_arg_as_tensor and not meta["grapharg"].is_tensor:
                 wrapped.add(position)
         sizes = {
             position: axes[example.node.expr]

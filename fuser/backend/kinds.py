@@ -22,7 +22,7 @@ _functorch = torch._C._functorch
 
 _KINDS = ("cpu", "cuda")
 _SIZES = ("size", "stride", "numel", "len", "getattr", "sym_size", "sym_stride", "sym_numel")
-_CHECKS = ("_check", "_check_is_size", "_assert", "_assert_scalar")
+_LATE = ("_check", "_check_is_size", "_assert", "_assert_scalar", "_log_api_usage_once")
 _AUTOGRAD = ("grad", "backward", "requires_grad_", "retain_grad", "detach_", "register_hook")
 
 
@@ -63,7 +63,7 @@ def kind_of(step: Step, seen: Observer) -> Kind:
     if not operands and not results:
         if module in ("_operator", "builtins", "math") or name == "Size" or "sym_" in name:
             return Kind.FREE
-        return Kind.LATE if name in _CHECKS or module == "torch.nn.attention" else Kind.EAGER
+        return Kind.LATE if name in _LATE or module == "torch.nn.attention" else Kind.EAGER
     known = set(map(storage_of, operands))
     # What an op that works in place returns is neither new nor a view.
     given = [storage_of(t) for t in results if not (step.writes and _is_among(t, operands))]

@@ -37,8 +37,6 @@ class Piece:
             # A plan refuses, before it changes anything, to write memory that two inputs share.
             if not (overlaps := Overlaps.among(inputs, self._roles.written)):
                 raise
-        except Exception as error:
-            raise told(error) from error
         if overlaps not in self._overlapping:
             function, roles = overlaps.function(self._function), overlaps.roles(self._roles)
             self._overlapping[overlaps] = Piece(function, roles, self._device, self._options)
@@ -53,4 +51,9 @@ class Piece:
             runner = self._runner = Runner(
                 self._function, names, inputs, self._device, self._options
             )
-        return runner(inputs)
+        try:
+            return runner(inputs)
+        except FuserError:
+            raise
+        except Exception as error:
+            raise told(error) from error

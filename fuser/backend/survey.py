@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
@@ -42,7 +43,11 @@ class Survey:
         # The step that first gave each tensor, by the `id` of its example.
         self._makers: dict[int, Step] = {}
         self._unwrapped: dict[Step, Step] = {}
-        with torch.inference_mode(False), torch.set_grad_enabled(self.entry.grad):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self.entry.grad),
+            _disable_saved_tensors_hooks_during_tracing(),  # a checkpoint counts what is saved
+        ):
             names = (node.name for node in module.graph.find_nodes(op="placeholder"))
             self.inputs = list(map(self._input, names, arguments))
             for position in sorted(inputs.wrapped):
@@ -95,6 +100,8 @@ class Survey:
             if name == "item" and args[0] in self._unwrapped:
                 return self._unwrapped[args[0]]
             function = _method(name)
+        elif name == "_get_data_attr":  # Dynamo's spelling does not work on fake tensors
+            function = operator.attrgetter("data")
         elif isinstance(function, HigherOrderOperator) and name in _REGIONS:
             return self._run(args[0], args[_REGIONS[name] :])
         elif function in _MODE_CHANGES or (function is operator.getitem and _is_settled(*args)):

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo import graph_break
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from tests.backend.checking import CLOSE, check, compiled
@@ -86,6 +87,13 @@ def partly_without_grad(x):
     return y * scale + x.detach(), scale, x.argmax()
 
 
+def through_data(x):
+    y = x * 2
+    z = y.sin()
+    y.data.mul_(3)
+    return z + y
+
+
 def hooked(x):
     y = x.sin()
     y.register_hook(lambda gradient: gradient * 3)
@@ -101,6 +109,7 @@ GRADIENTS = {
     "function": lambda x: StraightThrough.apply(x * 2) * x,
     "view function": lambda x: Reversed.apply(x.sin()).exp(),
     "checkpoint": lambda x: checkpoint(lambda y: F.dropout(y.sin()).exp(), x, use_reentrant=False),
+    "data": through_data,
     "mask": lambda x: x.sin()[x > 0].exp(),
     "fallback": lambda x: x.sin().sort().values.exp(),
     "results that feed results": lambda x: (y := x.sin(), y.t(), y.exp(), x),
@@ -170,3 +179,17 @@ def test_a_weight_that_has_changed_since_the_forward_pass_is_an_error():
         model.weight += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_compiled_model_inside_a_checkpoint():
+    model, (x,) = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), learning(2, 4)()
+    actual = torch.autograd.grad(checkpoint(compiled(model), x, use_reentrant=False).sum(), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(model(x).sum(), x), **CLOSE)
+
+
+def test_forward_mode_keeps_its_tangents():
+    fast, x = compiled(lambda x: x.sin()), torch.randn(3)
+    fast(x)
+    with forward_ad.dual_level():
+        y = fast(forward_ad.make_dual(x, torch.ones(3)))
+        torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, x.cos())

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -191,6 +192,15 @@ def test_wrappers_that_change_no_value_do_not_split_a_graph(runs):
 
     check(wrapped, lambda: (torch.randn(1, 2, 4, 8),), calls=1, fullgraph=True)
     assert len(runs) == 1
+
+
+def test_numpy_code_is_compiled_too(runs):
+    def spread(a):
+        return np.sin(a).sum(0) * np.float32(2)
+
+    a = np.arange(6.0).reshape(2, 3)
+    np.testing.assert_allclose(compiled(spread)(a), spread(a))
+    assert runs
 
 
 def test_eight_threads_get_their_own_answers():

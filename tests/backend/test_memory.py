@@ -11,10 +11,11 @@ def test_an_input_is_changed_once(device):
     check(lambda x, y: x.mul_(2).add_(y).sum(), lambda: torch.randn(2, 3, 4).to(device).unbind())
 
 
-def test_batch_norm_in_training_keeps_its_statistics(device):
+def test_batch_norm_in_training_keeps_its_statistics(device, runs):
     model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.ReLU()).to(device)
     with torch.no_grad():
         check(model, lambda: (torch.randn(3, 2, 4, 4, device=device),), calls=3)
+    assert runs[-1].to_dict()["fallbacks"] == []
 
 
 def test_a_static_cache_is_written_where_it_lies(device, captures):
