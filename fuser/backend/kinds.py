@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuser.backend.steps import Kind, Step, storage_of, tensors_in
-from fuser.frontends.aten.calls import may_write
+from fuser.frontends.aten.calls import may_write, overwritten
 from fuser.frontends.aten.table import named_arguments
 
 READS_VALUES = "it turns a tensor's values into a shape or a Python number"
@@ -40,7 +40,7 @@ class Observer(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(op, OpOverload) and may_write(op):
-            self.written += tensors_in(_overwritten(op, named_arguments(op, args, kwargs)))
+            self.written += tensors_in(overwritten(op, named_arguments(op, args, kwargs)))
         self.reason = self.reason or self._objection(op, args, kwargs)
         return op(*args, **kwargs)
 
@@ -105,13 +105,6 @@ def _why_eager(step: Step, operands: Sequence[Tensor], results: Sequence[Tensor]
 def devices_of(tensors: Sequence[Tensor]) -> set[torch.device]:
     """As in PyTorch, a scalar on the CPU goes with any device."""
     return {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
-
-
-def _overwritten(op: OpOverload, arguments: Mapping[str, Any]) -> list[Any]:
-    names = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
-    if arguments.get("training") or arguments.get("use_input_stats"):
-        names += ["running_mean", "running_var"]
-    return [] if Tag.inplace_view in op.tags else [arguments.get(name) for name in names]
 
 
 def _draws(arguments: Mapping[str, Any]) -> bool:

@@ -96,7 +96,6 @@ def native_group_norm(
     return result, *(ops.reshape(statistic, (batch, groups)) for statistic in statistics)
 
 
-@lowers("batch_norm")
 def batch_norm(
     x: Node,
     scale: Node | None,
@@ -107,18 +106,33 @@ def batch_norm(
     momentum: float,
     epsilon: float,
     cudnn: bool = False,
-) -> tuple[Node, ...]:
-    """The result, and in training the new values of the running statistics."""
+) -> Node:
+    """Without the new values of its running statistics."""
     if training or mean is None or var is None:
-        over = [0, *range(2, x.rank)]
-        result = _channel_affine(ops.standardise(x, over, epsilon), scale, shift, x.dtype)
-        return result, *_updated(x, over, mean, var, momentum)
+        standard = ops.standardise(x, [0, *range(2, x.rank)], epsilon)
+        return _channel_affine(standard, scale, shift, x.dtype)
     wide = ops.widen(x)
     gain = ops.apply("rsqrt", ops.add(ops.cast(var, wide.dtype), epsilon))
     gain = _affine(gain, scale, None, wide.dtype)
     offset = ops.mul(ops.cast(mean, wide.dtype), gain)
     offset = ops.sub(ops.cast(shift, wide.dtype) if shift else 0, offset)
-    return (_channel_affine(wide, gain, offset, x.dtype),)
+    return _channel_affine(wide, gain, offset, x.dtype)
+
+
+@lowers("batch_norm")
+def updating_batch_norm(
+    x: Node,
+    scale: Node | None,
+    shift: Node | None,
+    mean: Node | None,
+    var: Node | None,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+    cudnn: bool = False,
+) -> tuple[Node, ...]:
+    updated = _updated(x, [0, *range(2, x.rank)], mean, var, momentum) if training else []
+    return batch_norm(x, scale, shift, mean, var, training, momentum, epsilon), *updated
 
 
 def _updated(
@@ -148,7 +162,7 @@ def native_batch_norm(
     momentum: float,
     epsilon: float,
 ) -> tuple[Node | None, ...]:
-    result, *updated = batch_norm(x, scale, shift, mean, var, training, momentum, epsilon)
+    result, *updated = updating_batch_norm(x, scale, shift, mean, var, training, momentum, epsilon)
     return result, None, None, *updated
 
 
@@ -180,7 +194,7 @@ def instance_norm(
     if own_statistics or (mean is None and var is None):
         updated = _updated(x, range(2, x.rank), mean, var, momentum)
         return group_norm(x, x.shape[1], scale, shift, epsilon), *updated
-    return batch_norm(x, scale, shift, mean, var, False, momentum, epsilon)
+    return (batch_norm(x, scale, shift, mean, var, False, momentum, epsilon),)
 
 
 @lowers("_weight_norm")
