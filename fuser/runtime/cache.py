@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import platformdirs
 
 LIMIT_BYTES = 2 << 30
@@ -42,6 +44,25 @@ class Cache:
                 file.write(_digest(payload).encode() + b"\n" + payload)
             os.replace(file.name, self._path(key))
 
+    @contextmanager
+    def claimed(self, key: Any, patience: float) -> Iterator[bool]:
+        """False if, after `patience` seconds, another process is still making this entry.
+
+        A claim ends with its process. Where files cannot be locked, every claim is granted.
+        """
+        path, granted = self._path(key).with_suffix(".lock"), True
+        with ExitStack() as held:
+            try:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                held.enter_context(filelock.FileLock(path, patience, mode=0o600))
+                # Whoever still gets hold of the old file finds the entry made.
+                held.callback(_remove, path)
+            except filelock.Timeout:
+                granted = False
+            except (OSError, NotImplementedError):
+                pass
+            yield granted
+
     def entries(self) -> dict[Path, os.stat_result]:
         found = {}
         for path in self.folder.glob(f"*{_SUFFIX}"):
@@ -55,11 +76,15 @@ class Cache:
         for path, status in sorted(self.entries().items(), key=lambda item: -item[1].st_mtime):
             kept += status.st_size
             if kept > limit or not status.st_size:
-                with suppress(OSError):
-                    path.unlink()
+                _remove(path)
 
     def _path(self, key: Any) -> Path:
         return self.folder / (_digest(json.dumps(key).encode()) + _SUFFIX)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _digest(data: bytes) -> str:

@@ -24,6 +24,8 @@ from fuser.runtime.jobs import Binary, Job
 from fuser.targets import Target
 
 _MOST_WORKERS = 32
+# Seconds to wait for another process's binary: that process may have been suspended.
+_PATIENCE = 120
 _ELEMENT_TYPES = {
     **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
     **{torch.float8_e4m3fn: "fp8e4nv", torch.float8_e4m3fnuz: "fp8e4b8"},
@@ -93,12 +95,9 @@ class Compiler:
     def _binary(self, kernel: Kernel) -> Binary:
         job = asdict(job_for(kernel, self.target))
         key = "binary", job, triton.__version__, sorted(get_cache_invalidating_env_vars().items())
-        reply = self._cache.get(key)
-        if reply is None:
-            reply = self._ask(job)
-            if isinstance(reply, str):
-                raise self._failure(kernel, f"does not compile: {reply}")
-            self._cache.put(key, reply)
+        reply = self._cache.get(key) or self._built(key, job)
+        if isinstance(reply, str):
+            raise self._failure(kernel, f"does not compile: {reply}")
         binary = Binary(**reply)
         if binary.shared_bytes > self.target.shared_bytes:
             limit = self.target.shared_bytes
@@ -106,6 +105,20 @@ class Compiler:
                 kernel, f"needs {binary.shared_bytes} bytes of shared memory, of {limit}"
             )
         return binary
+
+    def _built(self, key: Any, job: dict[str, Any]) -> Any:
+        """By this process, unless another is at it already."""
+        for seconds_left in reversed(range(_PATIENCE)):
+            with self._cache.claimed(key, patience=1) as granted:
+                if granted or not seconds_left:
+                    if reply := self._cache.get(key):
+                        return reply
+                    if not isinstance(reply := self._ask(job), str):
+                        self._cache.put(key, reply)
+                    return reply
+            if self._closed:
+                break
+        return "it was cancelled"
 
     def _failure(self, kernel: Kernel, what: str) -> FuserError:
         return FuserError(

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -25,6 +26,8 @@ _LATENCY_BOUND_FLOPS = 1 << 30
 _SAVING_TRAFFIC = {"own_queries"}
 # Another plan must win by more than the noise.
 _MARGIN = 0.98
+# Seconds to wait for another process's search: that process may have been suspended.
+_PATIENCE = 300
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,26 @@ class ReplayTuner:
         if len(usual.generated) != len(usual.steps) or len(_launches(usual)) < 2:
             return usual
         cache, key = Cache(), ("replays", _launches(usual), self.card, triton.__version__)
-        if record := cache.get(key):
-            choices = Choices(**record["choices"])
-            schedule = usual if choices == USUAL else self.tune(self.plan(choices))
-            if _launches(schedule) == record["launches"]:  # the very kernels that were proved
-                return replace(schedule, overlapped=record["overlapped"])
-        try:
-            choices, schedule = self._search(usual)
-        except FuserError:  # these arguments hold an index out of range, which the call will report
-            return usual
-        found = {"launches": _launches(schedule), "overlapped": schedule.overlapped}
-        cache.put(key, found | {"choices": asdict(choices)})
+        if schedule := self._recorded(usual, cache.get(key)):
+            return schedule
+        with cache.claimed(key, _PATIENCE):  # another process may be at the same search
+            if schedule := self._recorded(usual, cache.get(key)):
+                return schedule
+            try:
+                choices, schedule = self._search(usual)
+            except FuserError:  # an index is out of range, as the call will say
+                return usual
+            found = {"launches": _launches(schedule), "overlapped": schedule.overlapped}
+            cache.put(key, found | {"choices": asdict(choices)})
         return schedule
+
+    def _recorded(self, usual: Schedule, record: dict[str, Any] | None) -> Schedule | None:
+        if not record:
+            return None
+        choices = Choices(**record["choices"])
+        schedule = usual if choices == USUAL else self.tune(self.plan(choices))
+        is_proved = _launches(schedule) == record["launches"]  # for these very kernels
+        return replace(schedule, overlapped=record["overlapped"]) if is_proved else None
 
     def overlapped_if_proved(self, schedule: Schedule) -> Schedule:
         if len(schedule.generated) == len(schedule.steps):

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import asdict, dataclass
 
 import torch
@@ -50,6 +50,9 @@ _MOST_TILES = 16
 # How far down the ranking to look for a config that builds.
 _MOST_RETRIES = 8
 
+# A step, and its candidates.
+_Contest = tuple[Generated, list[Generated]]
+
 
 class Tuner:
     def __init__(
@@ -62,13 +65,20 @@ class Tuner:
         *,
         libraries: bool = True,
     ) -> None:
-        """The budget starts now, and covers every schedule that this tuner is given."""
-        self._effort, self._deadline = effort, now() + EFFORTS[effort].seconds
+        """One budget covers every schedule that this tuner is given."""
+        self._effort, self._seconds_left = effort, EFFORTS[effort].seconds
         self._backend, self._card, self._clock, self._now = backend, card, clock, now
         self._cache, self._libraries = Cache(), libraries
 
     def tuned(self, schedule: Schedule) -> Schedule:
         """Call it inside the backend's `building()`. The longest kernels are measured first."""
+        self._deadline = self._now() + self._seconds_left
+        try:
+            return self._tuned(schedule)
+        finally:
+            self._seconds_left = self._deadline - self._now()
+
+    def _tuned(self, schedule: Schedule) -> Schedule:
         target = schedule.target
         uses = Counter(step.signature for step in schedule.generated)
         steps = sorted(
@@ -86,16 +96,36 @@ class Tuner:
         self._backend.prepare([*needed, *entrants])
         console = Console(stderr=True)
         quiet = not (contests and console.is_terminal)
-        for step, candidates in track(
-            contests, "Tuning", console=console, transient=True, disable=quiet
-        ):
-            winner = self._contest(step, candidates) if self._now() < self._deadline else step
-            chosen[step.signature] = winner.config
-            self._cache.put(self._key(step, self._effort), asdict(winner.config))
+        winners = self._winners(contests)
+        chosen.update(
+            track(winners, "Tuning", len(contests), console=console, transient=True, disable=quiet)
+        )
         self._backend.prepare(schedule.configured(chosen).kernels)
         for step in {s.signature: s for s in schedule.configured(chosen).generated}.values():
             chosen[step.signature] = self._buildable(step).config
         return schedule.configured(chosen)
+
+    def _winners(self, contests: list[_Contest]) -> Iterator[tuple[Hashable, Config]]:
+        """Processes share the contests out: each comes back last to those that another holds."""
+        queue = [(contest, 0.0) for contest in contests]
+        for (step, candidates), patience in queue:
+            key, began = self._key(step, self._effort), self._now()
+            with self._cache.claimed(key, patience) as granted:
+                self._deadline += self._now() - began  # waiting spends none of the budget
+                if not (granted or patience):
+                    queue.append(((step, candidates), self._patience))
+                    continue
+                if (config := self._recorded(step)) is None:
+                    has_time = self._now() < self._deadline
+                    config = (self._contest(step, candidates) if has_time else step).config
+                    if granted:
+                        self._cache.put(key, asdict(config))
+            yield step.signature, config
+
+    @property
+    def _patience(self) -> float:
+        """No contest outlasts a budget by much, unless its process has been suspended."""
+        return 2 * EFFORTS[self._effort].seconds
 
     def _key(self, step: Generated, effort: str) -> object:
         """The untuned source stands for the kernel, and changes when its templates do."""

@@ -2,6 +2,7 @@ import pytest
 
 from tests.api.conftest import captures  # noqa: F401
 from tests.serving import ranks
+from tests.tuning.test_tuner import planned  # noqa: F401
 
 
 @pytest.fixture(scope="session")
