@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 from perf import __main__ as commands
 from perf.dashboard.charts import Value
 from perf.dashboard.measured import roofline_point, speed_up
+from perf.files import RESULTS, files_at
+from perf.planning import stored_plannings
 from tests.browser import HOSTILE
 from tests.perf.command import perf
 from tests.perf.synthetic import measured, recorded
@@ -141,3 +143,9 @@ def test_saved_plannings_make_a_trend(opened, tmp_path, monkeypatch):
         next(tmp_path.glob("*-plan.json")).rename(tmp_path / f"{commit}.json")
     page = opened(text_of(tmp_path))
     assert {"first", "second", "fusion_matmul_small"} <= words(page, "Trend of launches")
+
+
+def test_the_stored_results_make_a_legible_page(opened, tmp_path):
+    assert stored_plannings(files_at(RESULTS))
+    page = opened(text_of(tmp_path))
+    assert page.locator("svg").count() >= 6 and page.evaluate(ILLEGIBLE) == []
