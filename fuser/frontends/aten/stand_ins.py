@@ -1,6 +1,6 @@
 """What a model is traced on in place of its own tensors, and the way back to those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.frontends.aten.scalar_indices import ScalarIndices
+from fuser.frontends.aten.scales import Scales
+from fuser.frontends.aten.state import ModelState
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
@@ -21,15 +23,17 @@ class StandIns(TorchFunctionMode):
     Traced on `meta` itself, a model would lose the values of its literals, and ignore autocast.
     """
 
-    def __init__(self, device: torch.device, known: Sequence[Tensor]) -> None:
+    def __init__(self, device: torch.device, state: ModelState) -> None:
         super().__init__()
         self._device, self._fake_mode = device, FakeTensorMode()
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._used: dict[int, tuple[Tensor, Tensor]] = {}
         self._traced: dict[int, Tensor] = {}
-        self.scalar_indices = ScalarIndices()
+        self.scalar_indices, self._scales = ScalarIndices(), Scales(state)
         # For export, which takes longer over a tensor that it first meets as a constant.
-        self.buffers = {f"held{n}": self._buffer(t) for n, t in enumerate(known) if _is_real(t)}
+        self.buffers = {
+            f"held{n}": self._buffer(t) for n, t in enumerate(state.tensors) if _is_real(t)
+        }
 
     def adopt(self, traced: Mapping[str, Any]) -> None:
         """Takes what export has made of the `buffers`."""
@@ -56,6 +60,9 @@ class StandIns(TorchFunctionMode):
             func = Tensor.detach
         if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
             return self.scalar_indices.call(func, *self.seen(args))
+        if (scale := self._scales.tensor_for(func, args, kwargs)) is not None:
+            x = self.seen(args[0])
+            return (x.to(scale.dtype) * self.seen(scale)).to(x.dtype)
         return func(*self.seen(args), **self.seen(kwargs or {}))
 
     def seen(self, value: Any) -> Any:

@@ -76,7 +76,7 @@ class Trace:
         self.device = next(
             (d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu")
         )
-        self._stand_ins = StandIns(self.device, self.state.tensors)
+        self._stand_ins = StandIns(self.device, self.state)
         self._root = nn.ModuleList(self.state.roots.values())
         self._export(varying)
 
