@@ -71,6 +71,11 @@ def _may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
 
 
 def ranked_configs(bundle: Bundle, target: Target) -> list[Config]:
+    configs = dict.fromkeys(offered_configs(bundle, target))
+    return sorted(configs, key=lambda config: estimate_us(bundle, config, target))
+
+
+def offered_configs(bundle: Bundle, target: Target) -> Iterator[Config]:
     anchor = bundle[0].anchor
     if isinstance(anchor, Attention):
         configs = _attention(anchor, bundle[0].inner, target)
@@ -88,7 +93,7 @@ def ranked_configs(bundle: Bundle, target: Target) -> list[Config]:
         rows, columns = zip(*map(rows_and_columns, bundle), strict=True)
         tallest, widest = (max(axes.size for axes in side) for side in (rows, columns))
         configs = _streaming("pointwise", tallest, widest, target)
-    return sorted(dict.fromkeys(configs), key=lambda config: estimate_us(bundle, config, target))
+    return configs
 
 
 def _streaming(template: str, rows: int, columns: int, target: Target) -> Iterator[Config]:
