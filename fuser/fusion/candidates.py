@@ -55,7 +55,7 @@ def untuned_config(bundle: Bundle, target: Target) -> Config:
 
 
 def _may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
-    """Whether full accumulators leave too little for a second weight's tile, or for a polynomial.
+    """Whether full accumulators leave too little for a second weight, a norm or a polynomial.
 
     From sm90 on, the operands stay in shared memory, which leaves room.
     """
@@ -64,6 +64,7 @@ def _may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
         len(group.contractions) * config.rows * config.columns >= room
         and (
             len(group.contractions) > 1
+            or group.swept
             or any(isinstance(node, Map) and node.op in _POLYNOMIALS for node in group.nodes)
         )
         for group in bundle

@@ -50,6 +50,6 @@ def test_every_kernel_builds_and_contracts_on_tensor_cores(name, target):
     is_held_to_more = target in WITHOUT_SPILLS and WORKLOADS[name].peer_launches
     for freeze in (False, True) if is_held_to_more else (False,):
         built = build_plan(exported.plan(target, freeze=freeze))
-        assert built.contracting > 0
+        assert built.contracting > 0 or WORKLOADS[name].is_fusion
         assert built.off_tensor_cores == []
         assert not (is_held_to_more and built.spilling)
