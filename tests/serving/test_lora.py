@@ -1,6 +1,7 @@
 """Real `peft` adapters, on models that are tiny and have random weights."""
 
 import copy
+import threading
 
 import peft
 import pytest
@@ -140,6 +141,19 @@ def test_two_adapters_at_once_one_of_another_rank_and_one_deleted(model, followi
     following.check()
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@torch.no_grad()
+def test_a_call_that_would_itself_unmerge_is_refused(model, device, threads, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    x, fast = torch.randn(5, 16, device=device), fuser.compile(model, tune="off")
+    adapted = model(x)
+    model.merge_adapter()
+    with model.disable_adapter(), pytest.raises(fuser.FuserError, match="merged_adapters"):
+        fast(x)
+    model.unmerge_adapter()
+    assert relative_error(model(x), adapted) < 1e-4
+
+
 @torch.no_grad()
 def test_a_frozen_model_keeps_its_adapter_until_it_is_refreshed(model, device):
     x = torch.randn(5, 16, device=device)
@@ -172,6 +186,7 @@ def test_a_language_model(device, captures):
     assert len(captures) == 2
     with model.disable_adapter():
         following.check()
+        following.check(changed=False, output_hidden_states=True)  # which installs hooks
 
 
 def test_a_diffusers_unet(device, kernels):

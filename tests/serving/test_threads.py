@@ -211,7 +211,10 @@ def test_a_trace_leaves_other_threads_their_random_numbers_and_their_voices(capl
     assert precision == "tf32" and "logged" in caplog.text and "printed" in capsys.readouterr().err
 
 
-def test_a_model_that_never_settles_is_refused():
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_model_that_never_settles_is_refused(threads, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+
     class Counting(nn.Module):
         def __init__(self):
             super().__init__()
@@ -221,5 +224,7 @@ def test_a_model_that_never_settles_is_refused():
             self.counts["calls"] += 1
             return x * self.counts["calls"]
 
-    with pytest.raises(fuser.FuserError, match="changes each time"):
+    with pytest.raises(
+        fuser.FuserError, match="that a call changes" if threads == 1 else "each time"
+    ):
         fuser.compile(Counting())(torch.ones(3))

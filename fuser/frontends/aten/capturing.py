@@ -50,7 +50,7 @@ def capture(
         raise _unkept_state(
             trace,
             numbers,
-            "a Python number that each call changes",
+            "a Python number, list or dict that a call changes",
             "Keep it in a buffer, or pass it as an argument. If only the first call changes it, "
             "call the model once before compiling it.",
         )

@@ -38,6 +38,7 @@ class StandIns(TorchFunctionMode):
     def adopt(self, traced: Mapping[str, Any]) -> None:
         """Takes what export has made of the `buffers`."""
         self._traced = {id(self.original(t)): traced[name] for name, t in self.buffers.items()}
+        self._versions = [traced._version for traced in self._traced.values()]
 
     def fake(self, like: Tensor, strides: tuple[int, ...]) -> Tensor:
         with self._fake_mode:
@@ -47,6 +48,11 @@ class StandIns(TorchFunctionMode):
     def original(self, stand_in: Tensor) -> Tensor:
         """The model's own tensor, for what export was given in its place."""
         return self._originals.get(id(stand_in), (None, stand_in))[1]
+
+    def any_changed(self) -> bool:
+        """Whether the model has changed one of its `buffers` in place."""
+        with torch._C.DisableTorchFunction():
+            return [traced._version for traced in self._traced.values()] != self._versions
 
     def used_as(self, tensor: Tensor) -> Tensor | None:
         """What the trace has for `tensor`, if the model has used it."""

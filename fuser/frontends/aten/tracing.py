@@ -22,8 +22,6 @@ from fuser.errors import FuserError
 from fuser.frontends.aten.attributes import (
     Assignments,
     Attributes,
-    attributes_of,
-    changed_attributes,
 )
 from fuser.frontends.aten.collectives import Collectives
 from fuser.frontends.aten.exported import PLACE
@@ -124,9 +122,10 @@ class Trace:
         leaves = [next(remaining) if isinstance(x, Tensor) else _copied(x) for x in self._leaves]
         args, kwargs = arguments = pytree.tree_unflatten(leaves, self._spec)
         before = _snapshot(arguments)
-        slots, attributes = TensorSlots(self._root), attributes_of(self._root)
+        slots = TensorSlots(self._root)
+        assignments = Assignments(self._root, self._stand_ins.any_changed)
         with (
-            Assignments(self._root) as assignments,
+            assignments.undone(),
             unseeded(),
             placed(self.state.names),
             self._stand_ins,
@@ -136,7 +135,7 @@ class Trace:
             self._stand_ins.scalar_indices.require_unchanged()
             results = self._stand_ins.seen(results)
             results = slots.write_back(results, self._stand_ins.used_as, self.state.names)
-            self.new_attributes = changed_attributes(self._root, attributes) if assignments else {}
+            self.new_attributes = assignments.attributes()
         if _snapshot(arguments) != before:
             raise FuserError(
                 "the model changes which tensors an argument holds, or the shape of an argument",
