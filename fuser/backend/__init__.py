@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="fuser")`."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,17 +29,17 @@ def backend(
 
     The work waits for the first call, which has real sizes, and whose errors Dynamo does not wrap.
     """
-    inputs = Inputs.of(module)
+    inputs, first_call = Inputs.of(module), threading.Lock()
     program: Callable[..., Any] | None = None
 
     def run(*arguments: Any) -> Any:
         nonlocal program
         if forward_ad._current_level >= 0:  # kernels would drop the tangents
-            return module(*arguments)
+            return module.forward(*arguments)
         if program is None:
-            with telling_failures():
+            with first_call, telling_failures():
                 chosen = options_of(mode, options or {})
-                program = program_of(Survey(module, inputs, arguments), chosen)
+                program = program or program_of(Survey(module, inputs, arguments), chosen)
         return program(*arguments)
 
     return run

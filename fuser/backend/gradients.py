@@ -86,6 +86,9 @@ class _Recomputed(torch.autograd.Function):
         return None, None, None, *(next(found) if is_needed else None for is_needed in needed)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def _is_learnable_leaf(tensor: Tensor) -> bool:
-    base = tensor if tensor._base is None else tensor._base
-    return base.is_leaf and base.requires_grad
+    return base_of(tensor).is_leaf and base_of(tensor).requires_grad

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,12 @@ class Inputs:
             varying = {a: size for a, size in enumerate(example.shape) if _varies(size)}
             for axis, size in varying.items():
                 axes.setdefault(size.node.expr, []).append((position, axis))  # type: ignore[attr-defined]
-            is_static = meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            is_marked = meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            is_static = is_marked or isinstance(example, nn.Parameter)
             if is_static and not varying and not any(map(_varies, example.stride())):
                 weights.add(position)
-            if meta["grapharg"].pass_arg_as_tensor and not meta["grapharg"].is_tensor:
+            source = meta.get("grapharg")  # absent where DDP has cut the graph
+            if source and source.pass_arg_as_tensor and not source.is_tensor:
                 wrapped.add(position)
         sizes = {
             position: axes[example.node.expr]

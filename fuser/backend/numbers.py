@@ -89,7 +89,9 @@ def _on_tensors(step: Step) -> Callable[..., Tensor] | None:
     assert function
     result = step.example.dtype
     if name in _COMPARISONS:
-        examples = (x.example if isinstance(x, Step) else x for x in step.args)
+        examples = (
+            x.example if isinstance(x, Step) else x for x in (*step.args, *step.kwargs.values())
+        )
         wide = torch.result_type(*map(_stand_in, examples))
     else:
         wide = get_computation_dtype(result)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fuser.backend.gradients import base_of
 from fuser.backend.roles import Function, Roles
 from fuser.backend.steps import storage_of
 from fuser.errors import FuserError
@@ -21,9 +22,15 @@ class _View(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    # From the start of the first view of its group.
+    # In bytes, from the start of the first view of its group.
     offset: int
+    # Whether autograd takes it for another tensor than the one whose history the group has.
     is_detached: bool
+
+    def of(self, memory: Tensor) -> Tensor:
+        memory = memory.detach() if self.is_detached else memory
+        memory = memory if memory.dtype == self.dtype else memory.view(self.dtype)
+        return memory.as_strided(self.shape, self.strides, self.offset // self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Overlaps:
     @staticmethod
     def among(inputs: Sequence[Any], written: Set[int]) -> Overlaps | None:
         groups = [
-            _views({n: inputs[n] for n in positions})
+            _views({n: inputs[n] for n in positions}, written)
             for positions in _touching(inputs)
             if len(positions) > 1 and not written.isdisjoint(positions)
         ]
@@ -44,32 +51,29 @@ class Overlaps:
     def inputs(self, inputs: Sequence[Any]) -> list[Any]:
         merged = list(inputs)
         for group in self.groups:
-            tensors = [inputs[view.position] for view in group]
+            base = next(base_of(inputs[view.position]) for view in group if not view.is_detached)
             for view in group:
                 merged[view.position] = None
-            merged[group[0].position] = _memory(tensors)
+            merged[group[0].position] = _memory(base, [inputs[view.position] for view in group])
         return merged
 
     def function(self, function: Function) -> Function:
         def on_memory(inputs: Sequence[Any], learning: bool) -> tuple[Tensor, ...]:
             apart = list(inputs)
-            for group in self.groups:
-                memory = inputs[group[0].position]
-                for view in group:
-                    with torch.set_grad_enabled(learning):
-                        base = memory.detach() if view.is_detached else memory
-                        base = base if base.dtype == view.dtype else base.view(view.dtype)
-                        apart[view.position] = base.as_strided(
-                            view.shape, view.strides, view.offset
-                        )
+            with torch.set_grad_enabled(learning):
+                for group in self.groups:
+                    for view in group:
+                        apart[view.position] = view.of(inputs[group[0].position])
             return function(apart, learning)
 
         return on_memory
 
     def roles(self, roles: Roles) -> Roles:
         first = {view.position: group[0].position for group in self.groups for view in group}
+        roles = roles if roles.recorded.isdisjoint(first) else roles.all_learning()
         return replace(
             roles,
+            inert=tuple(n for n in roles.inert if n not in first),
             weights={n: name for n, name in roles.weights.items() if n not in first},
             constant=roles.constant.difference(first),
             written=frozenset(first.get(n, n) for n in roles.written),
@@ -95,38 +99,26 @@ def _touching(inputs: Sequence[Any]) -> Iterator[list[int]]:
         yield group
 
 
-def _views(tensors: dict[int, Tensor]) -> tuple[_View, ...]:
+def _views(tensors: dict[int, Tensor], written: Set[int]) -> tuple[_View, ...]:
+    bases = [base_of(tensor) for tensor in tensors.values() if tensor.requires_grad]
+    if torch.is_grad_enabled() and any(base is not bases[0] for base in bases):
+        raise FuserError(
+            "tensors that share memory, but not a history, require gradients, and one is changed",
+            remedy="Clone one of them, or call the model under torch.no_grad().",
+        )
+    base = bases[0] if bases else next(base_of(t) for n, t in tensors.items() if n in written)
     start = min(tensor.data_ptr() for tensor in tensors.values())
     return tuple(
-        _View(
-            n,
-            t.dtype,
-            t.shape,
-            t.stride(),
-            (t.data_ptr() - start) // t.itemsize,
-            _is_cut(t, tensors),
-        )
+        _View(n, t.dtype, t.shape, t.stride(), t.data_ptr() - start, base_of(t) is not base)
         for n, t in tensors.items()
     )
 
 
-def _is_cut(tensor: Tensor, group: dict[int, Tensor]) -> bool:
-    return not tensor.requires_grad and any(other.requires_grad for other in group.values())
-
-
-@torch.enable_grad()
-def _memory(tensors: Sequence[Tensor]) -> Tensor:
-    """All of their memory as a vector, which autograd knows for a view of their base."""
-    bases = [t if t._base is None else t._base for t in tensors if t.requires_grad]
-    if any(base is not bases[0] for base in bases):
-        raise FuserError(
-            "tensors that share memory, but not a history, require gradients and one is changed",
-            remedy="Clone one of them, or call the model under torch.no_grad().",
-        )
-    first = tensors[0]
-    base = bases[0] if bases else first if first._base is None else first._base
-    count = (max(map(_end, tensors)) - first.data_ptr()) // base.itemsize
-    return base.as_strided((count,), (1,), first.storage_offset() * first.itemsize // base.itemsize)
+def _memory(base: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """All of their memory as a vector, which autograd knows for a view of `base`."""
+    start = tensors[0].data_ptr()
+    count, offset = max(map(_end, tensors)) - start, start - base.untyped_storage().data_ptr()
+    return base.as_strided((count // base.itemsize,), (1,), offset // base.itemsize)
 
 
 def _end(tensor: Tensor) -> int:

@@ -1,7 +1,7 @@
 """What a piece does with each of its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -23,3 +23,9 @@ class Roles:
     recorded: frozenset[int]
     # For each output, whether it requires a gradient.
     learning: tuple[bool, ...]
+    # The tensors that are expected to require none.
+    inert: tuple[int, ...]
+
+    def all_learning(self) -> "Roles":
+        """For when memory that inputs share has spread a history that the survey did not see."""
+        return replace(self, recorded=self.written, learning=(True,) * len(self.learning), inert=())

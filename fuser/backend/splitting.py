@@ -41,7 +41,7 @@ def _runs(survey: Survey) -> Iterator[list[Step] | Step]:
         read = (id(x.example) for x in step.operands if x.storage not in step.writes)
         is_recorded = step.learns or any(step.writes.values())
         if is_eager or moves or (is_recorded and not exposed.isdisjoint(read)):
-            yield run
+            yield from run if has_gpu and not device else [run]
             run, device, exposed = [], None, set()
         if is_eager:
             yield step
@@ -50,7 +50,7 @@ def _runs(survey: Survey) -> Iterator[list[Step] | Step]:
         device = device or (step.device if is_fused else None)
         if step.learns and id(step.example) in returned:
             exposed.add(id(step.example))
-    yield run
+    yield from run if has_gpu and not device else [run]
 
 
 class _Program:
@@ -132,6 +132,9 @@ class _Program:
             written=frozenset(n for n, step in inputs if step.storage in written),
             recorded=frozenset(n for n, step in inputs if step.storage in recorded),
             learning=tuple(step.learns or step.storage in recorded for step in body.outputs),
+            inert=tuple(
+                n for n, step in inputs if step.is_tensor and not step.example.requires_grad
+            ),
         )
 
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fuser.api.description import Unwatched
 from fuser.api.dispatcher import Dispatcher
 from fuser.api.options import Options
-from fuser.api.sources import source_of
+from fuser.api.sources import Source, source_of
 from fuser.backend.roles import Function
 from fuser.report.plan import Plan
 
@@ -50,7 +50,7 @@ class Runner:
         self._weights = _picker(list(names))
         self._arguments = _picker([n for n in range(len(inputs)) if n not in names])
         self._parameters = _picker([n for n in names if isinstance(inputs[n], nn.Parameter)])
-        self._root = Dispatcher(source_of(_Model(self._function, {}, [], device)), options)
+        self._root = Dispatcher(_Model(self._function, {}, [], device).source(), options)
         self._owners: dict[tuple[int, ...], _Owner] = {}
         self._replacements: Counter[int] = Counter()
         # The positions of the weights that had better be arguments.
@@ -80,7 +80,7 @@ class Runner:
                 for owner in list(runner._owners.values()):
                     owner.let_go_if_moved()
             model = _Model(self._function, self._names, weights, self._device)
-            dispatcher, owners = self._root.sibling(source_of(model)), self._owners
+            dispatcher, owners = self._root.sibling(model.source()), self._owners
             owners[key] = _Owner(dispatcher, weights, lambda: owners.pop(key, None))
             return owners[key], dispatcher
 
@@ -142,6 +142,10 @@ class _Model(nn.Module):
                     self.register_parameter(name, nn.Parameter(weight.detach(), False))
                 else:
                     self.register_buffer(name, weight.detach())
+
+    def source(self) -> Source:
+        """Not the module itself, on which global hooks would run: Dynamo has traced those."""
+        return source_of(self.forward)
 
     def forward(self, *arguments: Any) -> tuple[Tensor, ...]:
         inputs = list(arguments)

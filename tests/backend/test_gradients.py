@@ -79,6 +79,14 @@ def written_into_a_constant(x):
     return cache.exp()
 
 
+def history_through_shared_memory(x):
+    cache = torch.zeros(5, 4)
+    part, whole, cut = cache[1:4], cache.t(), cache.detach()
+    graph_break()
+    part.copy_(x.sin() + whole.sum() + cut.sum())
+    return whole.exp() * cut.t(), F.dropout(whole.cos()).exp() * whole
+
+
 def partly_without_grad(x):
     y = x * 2
     with torch.no_grad():
@@ -113,14 +121,19 @@ GRADIENTS = {
     "mask": lambda x: x.sin()[x > 0].exp(),
     "fallback": lambda x: x.sin().sort().values.exp(),
     "results that feed results": lambda x: (y := x.sin(), y.t(), y.exp(), x),
-    **{f.__name__: f for f in (changed_after_a_break, changed_after_it_was_read, hooked)},
-    **{f.__name__: f for f in (written_into_a_constant, partly_without_grad, autocast_inside)},
+    "changed after a break": changed_after_a_break,
+    "changed after it was read": changed_after_it_was_read,
+    "written into a constant": written_into_a_constant,
+    "shared memory": history_through_shared_memory,
+    "partly without grad": partly_without_grad,
+    "hook": hooked,
+    "autocast": autocast_inside,
 }
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_gradients_match_eagers(name, runs):
-    close = {"rtol": 2e-2, "atol": 2e-2} if name == "autocast_inside" else CLOSE
+    close = {"rtol": 2e-2, "atol": 2e-2} if name == "autocast" else CLOSE
     check(GRADIENTS[name], learning(3, 4), backward=True, close=close)
     assert runs
 
@@ -193,3 +206,12 @@ def test_forward_mode_keeps_its_tangents():
     with forward_ad.dual_level():
         y = fast(forward_ad.make_dual(x, torch.ones(3)))
         torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, x.cos())
+
+
+def test_a_change_to_a_buffer_is_seen_by_autograd_elsewhere():
+    model, (x,) = nn.BatchNorm1d(3), learning(2, 3)()
+    y = x * model.running_mean
+    with torch.no_grad():
+        compiled(model)(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

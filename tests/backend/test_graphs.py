@@ -1,7 +1,9 @@
 import logging
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,10 +67,9 @@ def test_each_side_of_a_graph_break_is_compiled(device, runs):
     assert len(runs) == 4 and len(set(runs)) == 3
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "bmm_batch_70000"])
 def test_a_hazard_matches_eager(name, runs):
-    if name == "bmm_batch_70000":
-        pytest.skip("it is about a GPU's grid, and slow in the interpreter")
+    """The one left out is about a GPU's grid, and is slow in the interpreter."""
     (model, inputs), (eager, eager_inputs) = CASES[name](), CASES[name]()
     tolerance = 1e-2 if inputs[0].dtype == torch.float16 else 1e-3
     limits = {"rtol": tolerance, "atol": tolerance}
@@ -203,10 +204,25 @@ def test_numpy_code_is_compiled_too(runs):
     assert runs
 
 
+def test_a_global_hook_runs_once_for_each_module():
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y * 2):
+        model, x = mlp(), torch.randn(3, 8)
+        torch.testing.assert_close(compiled(lambda x: model(x))(x), model(x), **CLOSE)
+
+
+@pytest.mark.gpu
+def test_beside_a_gpu_the_cpus_work_is_left_to_pytorch(runs):
+    def mixed(x, step):
+        table = (torch.arange(4) * step.sqrt()).cuda()
+        return (x * table).exp().cpu() + 1
+
+    check(mixed, lambda: (torch.randn(3, 4, device="cuda"), torch.tensor(2.0)))
+    assert runs and all(plan.schedule.target.is_gpu for plan in runs)
+
+
 def test_eight_threads_get_their_own_answers():
     model, xs = mlp().requires_grad_(False), torch.randn(16, 3, 8).unbind()
     fast = compiled(model)
-    fast(xs[0])
     with ThreadPoolExecutor(8) as pool:
         torch.testing.assert_close(list(pool.map(fast, xs)), list(map(model, xs)), **CLOSE)
 
@@ -233,6 +249,13 @@ def test_options_reach_the_plan(runs):
 def test_a_wrong_option_is_named(given, told):
     with pytest.raises(fuser.FuserError, match=told):
         compiled(lambda x: x + 1, **given)(torch.ones(2))
+
+
+@pytest.mark.slow
+def test_the_example_runs():
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/torch_compile.py"), run_name="__main__"
+    )
 
 
 def test_an_error_names_the_module():
