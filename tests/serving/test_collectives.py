@@ -1,5 +1,7 @@
 """The functions here that are no tests run in both ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuser
+from examples.tensor_parallel import ParallelMlp
 from tests.serving.ranks import SIZE
 
 PROGRAMS = {}
@@ -160,22 +163,52 @@ def test_a_compiled_rank_makes_the_calls_of_an_eager_one(name, on_each_rank):
             assert fallbacks == ["allreduce", "barrier", "all_reduce", "allreduce", "allreduce"]
 
 
-class ParallelMlp(nn.Module):
-    """Each rank has a share of the first layer's rows, and of the second's columns."""
+def any_length(x):
+    whole, part, y = x.repeat(SIZE, 1), torch.empty_like(x), torch.empty_like(x)
+    dist.all_gather_into_tensor(whole, x + 1)
+    dist.reduce_scatter_tensor(part, whole.sin())
+    sent = dist.isend(part, other())
+    dist.recv(y, other())
+    sent.wait()
+    return functional.all_gather_tensor(y, 0, dist.group.WORLD) * whole
 
-    def __init__(self, whole, group=None):
-        super().__init__()
-        up, _, down = whole
-        rank, size, self.group = dist.get_rank(group), dist.get_world_size(group), group
-        self.up = nn.Parameter(up.weight.chunk(size)[rank].clone())
-        self.up_bias = nn.Parameter(up.bias.chunk(size)[rank].clone())
-        self.down = nn.Parameter(down.weight.chunk(size, 1)[rank].clone())
-        self.down_bias = down.bias
 
-    def forward(self, x):
-        y = F.linear(F.gelu(F.linear(x, self.up, self.up_bias)), self.down)
-        dist.all_reduce(y, group=self.group)
-        return y + self.down_bias
+def across_sizes():
+    fast = fuser.compile(any_length)
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
+        for rows in 4, 6, 3, 9, 1, 4:
+            x = torch.randn(rows, 6) + dist.get_rank()
+            torch.testing.assert_close(counted(fast, x), counted(any_length, x))
+    return export.call_count
+
+
+def test_collectives_follow_sizes_that_are_not_traced_again(on_each_rank):
+    assert on_each_rank(across_sizes) == [3] * SIZE  # the first size, symbols, and a size of 1
+
+
+def saving(folder):
+    fast = fuser.compile(all_reduce, (shard(0),))
+    with pytest.raises(fuser.FuserError, match=r"torch\.distributed"):
+        fast.save(folder / f"{dist.get_rank()}.fuser")
+
+
+def test_a_plan_that_communicates_is_not_saved(on_each_rank, tmp_path):
+    on_each_rank(saving, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@torch.no_grad()
+def through_torch_compile():
+    from fuser.backend import backend
+
+    fast = torch.compile(ParallelMlp(*(whole := whole_mlp())[::2]), backend=backend)
+    for rows in 5, 3, 7:
+        result, (x,), count = counted(fast, torch.randn(rows, 16))
+        torch.testing.assert_close((result, count), (whole(x), 1))
+
+
+def test_the_backend_keeps_collectives_too(on_each_rank):
+    on_each_rank(through_torch_compile)
 
 
 def whole_mlp():
@@ -185,7 +218,7 @@ def whole_mlp():
 
 @torch.no_grad()
 def tensor_parallel(freeze):
-    model = ParallelMlp(whole := whole_mlp())
+    model = ParallelMlp(*(whole := whole_mlp())[::2])
     fast = fuser.compile(model, freeze=freeze)
     for rows in 5, 5, 3, 7, 9:
         result, (x,), count = counted(fast, torch.randn(rows, 16))
@@ -205,7 +238,7 @@ def test_a_tensor_parallel_mlp_gives_the_whole_ones_result(freeze, on_each_rank)
 @torch.no_grad()
 def in_subgroups():
     alone = [dist.new_group([rank]) for rank in range(SIZE)]
-    model, x = ParallelMlp(whole := whole_mlp(), alone[dist.get_rank()]), torch.randn(5, 16)
+    model, x = ParallelMlp(*(whole := whole_mlp())[::2], alone[dist.get_rank()]), torch.randn(5, 16)
     fast = fuser.compile(model)
     torch.testing.assert_close(counted(fast, x)[::2], (whole(x), 0))
     for model.group in None, alone[other()]:  # a rank skips the calls of a group that it is not in

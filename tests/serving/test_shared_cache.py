@@ -13,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 import fuser
+from examples.tensor_parallel import ParallelMlp
 from fuser.runtime.cache import Cache
 from fuser.runtime.compiler import Compiler
 from fuser.tuning.replays import ReplayTuner
 from fuser.tuning.tuner import EFFORTS, Tuner
 from tests.running import Planned
-from tests.serving.test_collectives import ParallelMlp, whole_mlp
+from tests.serving.test_collectives import whole_mlp
 from tests.tuning.test_tuner import Clock, heights, tuned, two_layers
 
 
@@ -37,7 +38,7 @@ class MeetingClock(Clock):
 
 
 def tune_a_shard(folder):
-    planned, clock = Planned(ParallelMlp(whole_mlp()), [torch.randn(40, 16)]), MeetingClock()
+    planned, clock = Planned(ParallelMlp(*whole_mlp()[::2]), [torch.randn(40, 16)]), MeetingClock()
     with sharing(folder):
         schedule = tuned(planned, clock)
     bundles = [step.bundle for step in planned.schedule.generated]

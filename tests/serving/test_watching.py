@@ -201,3 +201,30 @@ def test_a_librarys_model_holds_still_and_leads_nowhere():
     model(torch.ones(1, 2, dtype=torch.long))
     assert watch.holds()
     assert len(watch._tables) < 10 * len(list(model.modules()))
+
+
+class Rescaling(nn.Module):
+    def __init__(self, *, in_place):
+        super().__init__()
+        self.weight, self.in_place = nn.Parameter(torch.ones(3)), in_place
+
+    def forward(self, x):
+        if self.in_place:
+            self.weight.data *= 2
+        else:
+            self.weight.data = self.weight.data * 2
+        return x * self.weight
+
+
+def test_a_change_through_data_is_made_if_it_is_in_place_and_is_otherwise_refused():
+    fast = fuser.compile(Rescaling(in_place=True))
+    assert [fast(torch.ones(3))[0].item() for _ in range(3)] == [2, 4, 8]
+    with pytest.raises(fuser.FuserError, match="assigning to its `data`"):
+        fuser.compile(Rescaling(in_place=False))(torch.ones(3))
+
+
+def test_a_lazy_module_is_refused_and_left_as_it_was():
+    model = nn.LazyLinear(2)
+    with pytest.raises(fuser.FuserError, match="weight: this weight is lazy"):
+        fuser.compile(model)(torch.ones(3))
+    assert model(torch.ones(3)).shape == (2,)

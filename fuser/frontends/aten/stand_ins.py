@@ -10,11 +10,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fuser.errors import FuserError
+from fuser.frontends.aten.memory import shares_storage
 from fuser.frontends.aten.scalar_indices import ScalarIndices
 from fuser.frontends.aten.scales import Scales
 from fuser.frontends.aten.state import ModelState
 
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class StandIns(TorchFunctionMode):
@@ -64,6 +66,8 @@ class StandIns(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func == _GET_DATA:  # export loses track of `x.data`
             func = Tensor.detach
+        if func == _SET_DATA:
+            return _require_same_memory(*self.seen(args))
         if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
             return self.scalar_indices.call(func, *self.seen(args))
         if (scale := self._scales.tensor_for(func, args, kwargs)) is not None:
@@ -104,6 +108,16 @@ class StandIns(TorchFunctionMode):
             self._originals[id(constant)] = constant, tensor
         # Fake mode really computes on real tensors: it would alter them, or bake their values in.
         return torch.ops.aten.alias.default(constant)
+
+
+def _require_same_memory(old: Tensor, new: Tensor) -> None:
+    """`x.data += y` assigns too, and changes nothing by that."""
+    forms = [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in (old, new)]
+    if not shares_storage(old, new) or forms[0] != forms[1]:
+        raise FuserError(
+            "the model gives a tensor other memory, by assigning to its `data`",
+            remedy="Change it in place, with `x.data.copy_(new)`, or assign the attribute itself.",
+        )
 
 
 def _is_real(tensor: Tensor) -> bool:
