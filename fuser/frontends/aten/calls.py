@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
+from fuser.frontends.aten import exchanges
 from fuser.frontends.aten.memory import Value, dense_strides
 from fuser.frontends.fallbacks import Autocast, Home, OpCall, Operand, leaves
 from fuser.ir.nodes import Node, Opaque, TorchCall
@@ -96,7 +97,8 @@ class Call:
         homes = tuple(Home(dense_strides(v.example), v.example.device) for v in self.operands)
         kept = tuple(n for n, example in enumerate(examples) if example is not None)
         run = replace(self._as_data(), kept=kept, homes=homes, device=device)
-        call = TorchCall(self.name, reason, run)
+        communicates = self.op.namespace == exchanges.NAMESPACE
+        call = TorchCall(self.name, "it calls other ranks" if communicates else reason, run)
         operands = tuple(value.read() for value in self.operands)
         return [
             None

@@ -5,17 +5,15 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
-from torch.fx import _symbolic_trace, traceback
+from torch.fx import _symbolic_trace
 
 from fuser.errors import FuserError
-from fuser.frontends.aten.exported import PLACE
 from fuser.frontends.aten.patching import patched_in_this_thread
 
 # PyTorch's tracers keep their state in globals.
@@ -70,21 +68,6 @@ def unseeded() -> Iterator[None]:
     if is_alone and not torch.equal(usual.get_state(), state):
         usual.set_state(state)
         _refuse_seeding()
-
-
-@contextmanager
-def placed(paths: Mapping[int, str]) -> Iterator[None]:
-    """Notes on each traced op the path of the module that made it. `paths` is by `id`."""
-    usual = nn.Module.__call__
-
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if id(module) not in paths:
-            return usual(module, *args, **kwargs)
-        with traceback.annotate({PLACE: paths[id(module)]}):
-            return usual(module, *args, **kwargs)
-
-    with traceback.preserve_node_meta(), patched_in_this_thread(nn.Module, "__call__", call):
-        yield
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.errors import FuserError
 from fuser.frontends.aten.memory import shares_storage
+from fuser.frontends.aten.places import placed
 from fuser.frontends.aten.scalar_indices import ScalarIndices
 from fuser.frontends.aten.scales import Scales
 from fuser.frontends.aten.state import ModelState
@@ -27,7 +28,7 @@ class StandIns(TorchFunctionMode):
 
     def __init__(self, device: torch.device, state: ModelState) -> None:
         super().__init__()
-        self._device, self._fake_mode = device, FakeTensorMode()
+        self._device, self._fake_mode, self._paths = device, FakeTensorMode(), state.names
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self._used: dict[int, tuple[Tensor, Tensor]] = {}
         self._traced: dict[int, Tensor] = {}
@@ -64,6 +65,10 @@ class StandIns(TorchFunctionMode):
         # Neither a literal nor what the tracer makes for itself is one of the model's tensors.
         if func is torch.ops.aten.lift_fresh.default or get_proxy_mode() is None:
             return func(*args, **(kwargs or {}))
+        with placed(self._paths):
+            return self._called(func, args, kwargs)
+
+    def _called(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func == _GET_DATA:  # export loses track of `x.data`
             func = Tensor.detach
         if func == _SET_DATA:

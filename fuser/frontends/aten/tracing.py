@@ -25,7 +25,7 @@ from fuser.frontends.aten.attributes import (
 )
 from fuser.frontends.aten.collectives import Collectives
 from fuser.frontends.aten.exported import PLACE
-from fuser.frontends.aten.isolation import isolated, placed, quiet, unseeded
+from fuser.frontends.aten.isolation import isolated, quiet, unseeded
 from fuser.frontends.aten.rebinding import TensorSlots
 from fuser.frontends.aten.stand_ins import StandIns
 from fuser.frontends.aten.state import ModelState
@@ -127,7 +127,7 @@ class Trace:
         with (
             assignments.undone(),
             unseeded(),
-            placed(self.state.names),
+            fx.traceback.preserve_node_meta(),
             self._stand_ins,
             Collectives(self.device).traced() as token,
         ):
