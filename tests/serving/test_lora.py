@@ -11,8 +11,8 @@ from peft.utils.hotswap import hotswap_adapter
 from torch import nn
 
 import fuser
-from fuser.runtime import interpreter
-from fuser.runtime.compiler import Compiler
+from fuser.runtime.gpu import Gpu
+from fuser.runtime.interpreter import Interpreter
 from perf.accuracy import relative_error
 from perf.workloads import seeded, tf32
 from tests.models.test_diffusers_pipeline import tiny_unet
@@ -42,11 +42,16 @@ def saved(base, tmp_path):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The source of each kernel that has been loaded into the interpreter, or built for a GPU."""
-    sources, load, submit = set(), interpreter.load_function, Compiler.submit
-    monkeypatch.setattr(interpreter, "load_function", lambda n, s: sources.add(s) or load(n, s))
-    monkeypatch.setattr(Compiler, "submit", lambda c, k: sources.add(k.source) or submit(c, k))
-    return sources
+    """Every kernel that a plan has needed."""
+    keys = set()
+
+    def noting(launch):
+        return lambda self, kernel, tensors: keys.add(kernel.key) or launch(self, kernel, tensors)
+
+    for backend in Interpreter, Gpu:
+        monkeypatch.setattr(backend, "launch", noting(backend.launch))
+    yield keys
+    assert keys
 
 
 class Following:
