@@ -54,7 +54,8 @@ def data_flow(schedule: Schedule) -> nx.DiGraph:
             if home := schedule.layout.homes.get(node):
                 writers[home.whole].append(step)
     for number, node in enumerate(schedule.graph.outputs):
-        add(Result(number, node), [schedule.held[node].node] if node in schedule.held else [])
+        if node in schedule.held:  # an empty result is not, and carries nothing
+            add(Result(number, node), [schedule.held[node].node])
     flow.add_nodes_from(schedule.graph.inputs)
     return flow
 

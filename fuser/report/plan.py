@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fuser.errors import FuserError
-from fuser.ir.nodes import Constant, Weight, short_name
+from fuser.ir.nodes import Constant, Node, Weight, short_name
 from fuser.ir.printer import format_type
 from fuser.report.plan_page import plan_page
 from fuser.runtime.compiler import Compiler
@@ -127,9 +127,14 @@ class Plan:
 def _launches(step: Step) -> int:
     """A fallback counts as one launch, and one more to copy each result into the arena."""
     if isinstance(step, Fallback):
-        return 1 + len(step.bundle[0].outputs)
+        return 1 + len(_results(step))
     rendering = step.rendering
     return len(step.kernels) + (rendering.library_launches if isinstance(rendering, Split) else 0)
+
+
+def _results(step: Step) -> list[Node]:
+    """An empty one, such as the token that keeps collectives in order, is never written."""
+    return [node for group in step.bundle for node in group.outputs if node.numel]
 
 
 def _described(number: int, step: Step) -> dict[str, Any]:
@@ -144,7 +149,7 @@ def _described(number: int, step: Step) -> dict[str, Any]:
         "flops": sum(group.flops for group in groups),
         "bytes": sum(group.bytes for group in groups),
         "siblings": len(groups),
-        "results": [format_type(node) for group in groups for node in group.outputs],
+        "results": list(map(format_type, _results(step))),
         "place": (groups[0].anchor or groups[0].nodes[-1]).origin.place,
         "config": asdict(step.config) if isinstance(step, Generated) else None,
         "not_fused": [{"op": op, "reason": reason} for op, reason in refusals],

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -58,3 +59,21 @@ def test_the_switch_for_convolutions_alone_is_followed_and_kept(setting):
     finally:
         switch.fp32_precision = before
     assert f'input_precision="{setting}"' in "".join(plan.sources().values())
+
+
+def test_the_token_that_orders_collectives_is_no_launch_or_result(tmp_path, monkeypatch):
+    def function(x):
+        dist.all_reduce(total := x.relu())
+        return total + 1
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        plan = fuser.explain(function, (torch.empty(8),))
+    finally:
+        dist.destroy_process_group()
+    (collective,) = (each for each in plan.to_dict()["groups"] if each["template"] == "fallback")
+    assert (collective["launches"], collective["results"]) == (2, ["float32[8]"])
+    page = plan.to_html()
+    assert plan.to_dict()["fallbacks"][0]["op"] in page and page.count('data-id="result_') == 1
