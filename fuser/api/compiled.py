@@ -76,6 +76,8 @@ class Compiled(nn.Module):
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it would trace fuser itself
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
         source = self._source
         if _get_dispatch_mode(_FAKE_MODE) and callable(source.model):
             return source.model(*args, **kwargs)  # a larger model is being captured
