@@ -28,6 +28,8 @@ class Reach:
         self._names, self._by_any_name = set(_IMPLIED), by_any_name
         self._links: defaultdict[int, list[tuple[str | None, Any]]] = defaultdict(list)
         self._waiting: defaultdict[str, list[Any]] = defaultdict(list)
+        # What code that uses reflection may reach: all of its own objects' attributes.
+        self._reflects, self._unnamed = False, list[Any]()
         self._pending, self._reached = [root], set[int]()
 
     def link(self, holder: Any, name: str | None, held: Any) -> None:
@@ -48,6 +50,9 @@ class Reach:
                     self._pending.append(held)
                 else:
                     self._waiting[name].append(held)
+                    self._unnamed += [] if _is_of_a_library(value) else [held]
+            while self._reflects and self._unnamed:
+                self._pending.append(self._unnamed.pop())
 
     def _learn(self, function: Any) -> None:
         names, package = names_in(function.__code__), function.__globals__.get("__name__")
@@ -55,8 +60,8 @@ class Reach:
             return
         self._names.update(names)
         # Libraries are full of reflection, but on what lies near: that is watched in any case.
-        self._by_any_name |= not is_installed(package) and not _REFLECTION.isdisjoint(names)
-        for name in list(self._waiting) if self._by_any_name else names:
+        self._reflects |= not is_installed(package) and not _REFLECTION.isdisjoint(names)
+        for name in names:
             self._pending += self._waiting.pop(name, ())
 
 
@@ -71,6 +76,11 @@ def is_machinery(module: str | None) -> bool:
 def is_installed(module: str | None) -> bool:
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     return "-packages/" in file or str(module).partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_of_a_library(value: Any) -> bool:
+    module = (value if inspect.isclass(value) else type(value)).__module__
+    return is_installed(module) and str(module).partition(".")[0] not in _DATA_PACKAGES
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import networkx
 import numpy as np
 import pytest
 import torch
@@ -188,6 +189,14 @@ def test_what_the_model_only_holds_is_not_wandered_into():
     model.corpus[0] = 1
     model(torch.ones(1)), logging.getLogger("served.another")
     assert watch.holds() and Watch(model).description == watch.description
+
+
+def test_reflection_does_not_open_a_librarys_objects():
+    requests, graph = [], networkx.Graph()
+    graph.server = nested(WRAPPINGS["objects"][0], requests)
+    watch = Watch(Reading(graph, lambda held: getattr(held, "gain", 1.0)))
+    requests.append("one more")
+    assert watch.holds()
 
 
 def test_a_librarys_model_holds_still_and_leads_nowhere():
