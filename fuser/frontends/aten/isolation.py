@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch.fx import _symbolic_trace
 
 from fuser.errors import FuserError
 from fuser.frontends.aten.patching import patched_in_this_thread
 
-# PyTorch's tracers keep their state in globals.
-tracing_lock = threading.RLock()
+# PyTorch's tracers keep their state in globals, and Dynamo's are among them.
+tracing_lock = compile_lock
 
 
 @contextmanager
@@ -25,6 +27,8 @@ def isolated() -> Iterator[None]:
     """For `torch.export` or `make_fx`, which would otherwise trace every thread's modules."""
     with (
         tracing_lock,
+        # Without it, a `torch.compile`d function in any thread refuses to run during `make_fx`.
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         patched_in_this_thread(_symbolic_trace._Patcher, "patch_method", _ignore),
         # Export clears the TF32 switches, which choose other threads' plans.
         patched_in_this_thread(torch._C, "_set_fp32_precision_setter", _ignore),
