@@ -14,9 +14,9 @@ def fresh_dynamo():
     torch.compiler.reset()
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def runs(monkeypatch):
-    """The plan of each run of fuser's kernels."""
+    """The plan of each run of fuser's kernels. Dynamo may skip a frame, so there must be one."""
     plans, run = [], Bound.run
 
     def counted(bound, tensors):
@@ -24,7 +24,16 @@ def runs(monkeypatch):
         return run(bound, tensors)
 
     monkeypatch.setattr(Bound, "run", counted)
-    return plans
+    yield plans
+    assert plans, "fuser's kernels never ran"
+
+
+@pytest.fixture
+def nothing_runs(runs):
+    """For a test in whose own process no plan should run."""
+    yield
+    assert not runs
+    runs.append(None)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def mlp(device="cpu"):
     return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4), nn.LayerNorm(4)).to(device)
 
 
-def test_it_is_found_with_no_import_of_fuser():
+def test_it_is_found_with_no_import_of_fuser(nothing_runs):
     script = """
 import sys, torch
 fast = torch.compile(lambda x: x.sin() + 1, backend="fuser")
@@ -246,7 +246,7 @@ def test_options_reach_the_plan(runs):
         ({"options": {"tune": "hard"}}, "tune='hard' is not supported"),
     ],
 )
-def test_a_wrong_option_is_named(given, told):
+def test_a_wrong_option_is_named(given, told, nothing_runs):
     with pytest.raises(fuser.FuserError, match=told):
         compiled(lambda x: x + 1, **given)(torch.ones(2))
 
