@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fuser.api.bound import Bound
+from perf.workloads import tf32
 from tests.api.conftest import captures  # noqa: F401
 
 
@@ -12,6 +13,12 @@ def fresh_dynamo():
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def true_fp32():
+    with tf32(False):
+        yield
 
 
 @pytest.fixture(autouse=True)

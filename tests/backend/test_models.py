@@ -27,6 +27,7 @@ def fallbacks(plans):
 def check_generation(model, prompt, tokens, close=CLOSE, **options):
     options |= {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0}
     options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"disable_compile": True}  # on a GPU, a static cache would bring in Inductor
     expected = model.eval().generate(**prompt, **options)
     model.forward = compiled(model.forward)
     actual = model.generate(**prompt, **options)
@@ -86,6 +87,16 @@ def test_each_step_of_generation_is_one_plan(build, options, most_captures, runs
     check_generation(build(), PADDED, 8, **options)
     assert len(runs) == 8 and fallbacks(runs) == []
     assert len(captures) <= most_captures
+
+
+def test_transformers_own_compile_config_reads_a_static_cache_in_place(runs):
+    model, config = llama().eval(), transformers.CompileConfig(backend="fuser")
+    config._compile_all_devices = True  # otherwise only on a GPU
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": "static"}
+    expected = model.generate(**PADDED, **options)
+    assert model.generate(**PADDED, **options, compile_config=config).tolist() == expected.tolist()
+    assert len(runs) == 3 and len(set(runs)) == 1
+    assert sum(weight.rank == 4 for weight in runs[0].schedule.graph.weights) == 2 * 2
 
 
 class Logits(nn.Module):
