@@ -1,14 +1,18 @@
 """The options of `compile` and `explain`, and what they mean for a schedule."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fuser.api.sources import Source
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
+from fuser.fusion.candidates import untuned_config
 from fuser.fusion.choices import USUAL, Choices
+from fuser.fusion.siblings import Bundle
 from fuser.passes.precision import Precision
 from fuser.runtime.schedule import Schedule, make_schedule
 from fuser.targets import Target
+from fuser.targets.config import Config
 from fuser.tuning.tuner import EFFORTS
 
 _PRECISIONS = (None, "tf32", "fp16", "fp8")
@@ -35,12 +39,15 @@ class Options:
         return source.frozen(capture, asked=self.freeze or self.precision == "fp8")
 
     def schedule(
-        self, source: Source, capture: Capture, target: Target, choices: Choices = USUAL
+        self,
+        source: Source,
+        capture: Capture,
+        target: Target,
+        choices: Choices = USUAL,
+        choose: Callable[[Bundle, Target], Config] = untuned_config,
     ) -> Schedule:
-        precision = self._precision(source, capture, target)
-        return make_schedule(
-            capture.graph, target, precision, self.frozen(source, capture), choices
-        )
+        precision, frozen = self._precision(source, capture, target), self.frozen(source, capture)
+        return make_schedule(capture.graph, target, precision, frozen, choices, choose)
 
     def _precision(self, source: Source, capture: Capture, target: Target) -> Precision:
         match self.precision:

@@ -14,12 +14,13 @@ from pydantic import TypeAdapter
 from fuser.frontends.fallbacks import leaves
 from fuser.frontends.saved.container import require
 from fuser.frontends.saved.schema import Tuning
-from fuser.fusion.candidates import ranked_configs
+from fuser.fusion.candidates import offered_configs
 from fuser.fusion.choices import Choices
 from fuser.fusion.large_tiles import specialised_configs
+from fuser.fusion.siblings import Bundle
 from fuser.runtime.backend import Backend
 from fuser.runtime.libraries.offers import library_configs
-from fuser.runtime.schedule import Generated, Schedule
+from fuser.runtime.schedule import Schedule
 from fuser.targets import Target
 from fuser.targets.config import Config
 
@@ -30,29 +31,29 @@ _LARGEST_KNOB = 1 << 24
 
 
 def tuning_of(schedule: Schedule, backend: Backend) -> Tuning:
+    distinct = {step.signature: step.config for step in schedule.generated}
     return Tuning(
         hardware=hardware_of(backend),
         kernels=_fingerprint(schedule),
         choices=asdict(schedule.choices),
-        configs=tuple(asdict(step.config) for step in _distinct_steps(schedule)),
+        configs=tuple(map(asdict, distinct.values())),
         overlapped=schedule.overlapped,
     )
 
 
-def as_tuned(tuning: Tuning, plan: Callable[[Choices], Schedule]) -> Schedule | None:
+def as_tuned(tuning: Tuning, plan: Callable[..., Schedule]) -> Schedule | None:
     """The schedule that was saved, if `plan` and the templates still give its very kernels."""
+    remaining = iter(tuning.configs)
+
+    def choose(bundle: Bundle, target: Target) -> Config:
+        config = _parsed(_CONFIG, next(remaining, {}))
+        _require_well_formed(config)
+        require(_suits(config, bundle, target), "the config is not for this kernel")
+        return config
+
     try:
-        choices = _parsed(_CHOICES, tuning.choices)
-        configs = [_parsed(_CONFIG, fields) for fields in tuning.configs]
-    except ValueError:
-        return None
-    schedule = plan(choices)
-    try:
-        pairs = list(zip(_distinct_steps(schedule), configs, strict=True))
-        for step, config in pairs:
-            _require_offered(config, step, schedule.target)
-        schedule = schedule.configured({step.signature: config for step, config in pairs})
-    except Exception:  # whatever stops a config from rendering, the graph is still sound
+        schedule = plan(_parsed(_CHOICES, tuning.choices), choose)
+    except Exception:  # if the fault is not the configs', planning afresh will tell of it
         return None
     same = _fingerprint(schedule) == tuning.kernels
     return replace(schedule, overlapped=tuning.overlapped) if same else None
@@ -61,10 +62,6 @@ def as_tuned(tuning: Tuning, plan: Callable[[Choices], Schedule]) -> Schedule | 
 def hardware_of(backend: Backend) -> str:
     card = torch.cuda.get_device_name(backend.device) if backend.target.is_gpu else "CPU"
     return f"{card} ({backend.target.name}), Triton {triton.__version__}"
-
-
-def _distinct_steps(schedule: Schedule) -> list[Generated]:
-    return list({step.signature: step for step in schedule.generated}.values())
 
 
 def _fingerprint(schedule: Schedule) -> str:
@@ -79,19 +76,23 @@ def _parsed(kind: TypeAdapter[T], fields: dict[str, Any]) -> T:
     return kind.validate_json(json.dumps(fields), strict=True)
 
 
-def _require_offered(config: Config, step: Generated, target: Target) -> None:
-    """Its fields reach the templates, and a template trusts that it suits its bundle."""
+def _require_well_formed(config: Config) -> None:
+    """Its fields reach the templates."""
     for field in astuple(config):
         require(not isinstance(field, int) or field <= _LARGEST_KNOB, "a knob is too large")
         for leaf in leaves(field):
             require(_IDENTIFIER.fullmatch(leaf) if isinstance(leaf, str) else leaf >= 0, "bad knob")
     counts = config.rows, config.columns, config.warps, config.stages, config.split, config.rounds
     require(config.library or min(counts) > 0, "a count is zero")
-    if _form(config) != _form(step.config):
-        offers = (ranked_configs, library_configs, specialised_configs)
-        forms = (_form(offered) for offer in offers for offered in offer(step.bundle, target))
-        require(_form(config) in forms, "the template is not one of this kernel's")
 
 
-def _form(config: Config) -> tuple[str, bool]:
-    return config.template, config.library
+def _suits(config: Config, bundle: Bundle, target: Target) -> bool:
+    """Its tile may come from another size, and so need not be one of those offered."""
+    height, width = bundle[0].block or (1, 2 if config.template == "chain" else 1)
+
+    def form(each: Config) -> object:
+        """With the sides of the tile that a reduction in the epilogue, or a chain, must span."""
+        return each.template, each.library, height > 1 and each.rows, width > 1 and each.columns
+
+    offers = (offered_configs, library_configs, specialised_configs)
+    return form(config) in (form(each) for offer in offers for each in offer(bundle, target))

@@ -13,6 +13,7 @@ from fuser.cli.subject import Subject
 from fuser.cli.subjects import open_subjects
 from fuser.errors import FuserError
 from fuser.frontends.checks import Verdict
+from fuser.frontends.saved import is_saved_build
 from fuser.ir.scalar import type_name
 from fuser.report.timing import burst_times_ms, kernel_times
 
@@ -71,6 +72,8 @@ def bench_program(request: Request, device_name: str | None) -> None:
 def build_program(request: Request, device_name: str | None, output: Path) -> None:
     _require_folder(output)
     device, (subject,) = _device(device_name), open_subjects(request)
+    if output.exists() and output.samefile(request.file) and not is_saved_build(output):
+        raise FuserError("this is the program itself", place=str(output), remedy="Name a new file.")
     arguments = subject.arguments
     inputs = load_inputs(request.inputs, arguments) if request.inputs else seeded_inputs(arguments)
     compiled = subject.built(inputs, device)

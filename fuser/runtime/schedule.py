@@ -1,6 +1,6 @@
 """A schedule: the launches of one call, in order, and where each value lives."""
 
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -131,9 +131,14 @@ class Schedule:
 
 
 def make_schedule(
-    graph: Graph, target: Target, precision: Precision, frozen: Set[str], choices: Choices = USUAL
+    graph: Graph,
+    target: Target,
+    precision: Precision,
+    frozen: Set[str],
+    choices: Choices = USUAL,
+    choose: Callable[[Bundle, Target], Config] = untuned_config,
 ) -> Schedule:
-    """Runs the passes, fuses, and gives each launch the cost model's first config."""
+    """Runs the passes, fuses, and asks `choose` for the config of each distinct step, in order."""
     verify(graph)
     with torch.device("cpu"):  # constants are folded here, whatever the caller's default device
         graph = optimise(graph, precision, frozen)
@@ -153,7 +158,7 @@ def make_schedule(
             return Fallback(bundle, anchor)
         signature = bundle_signature(bundle)
         if signature not in first:
-            first[signature] = Generated.of(bundle, untuned_config(bundle, target), target)
+            first[signature] = Generated.of(bundle, choose(bundle, target), target)
         return replace(first[signature], bundle=bundle)
 
     steps = tuple(map(step, bundles))

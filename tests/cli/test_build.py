@@ -47,6 +47,20 @@ def test_a_program_keeps_the_values_that_it_hides_from_passes():
     assert results_of("built")["arr_0"].tolist() == [2.25, 4]
 
 
+def test_a_mil_fallback_is_saved_and_the_program_is_not_overwritten():
+    Path("p").write_text(
+        "program(1.3) { func main<ios18>(tensor<fp32, [5]> x) {\n"
+        "tensor<fp32, [2]> top, tensor<int32, [2]> at = topk(x = x, k = int32(2));\n"
+        "} -> (top, at); }"
+    )
+    assert "the program itself" in fuser("build", "p", "-o", "p", status=2).stderr
+    fuser("build", "p", "-o", "built")
+    fuser("build", "built", "-o", "built")
+    np.savez("in.npz", x=np.float32([3, 9, 1, 7, 5]))
+    results = results_of("built", "--inputs", "in.npz")
+    np.testing.assert_equal(results, {"top": [9, 7], "at": [1, 3]})
+
+
 def test_every_command_takes_a_build():
     assert "float32[3, 11]" in fuser("run", VERSION_1).stdout
     assert "gfx942: " in fuser("explain", VERSION_1, "--target", "gfx942").stdout

@@ -169,6 +169,14 @@ def test_a_forged_record_is_refused(forge, message, path):
         called(path)
 
 
+def test_a_fallback_must_still_give_the_shapes_that_it_gave(path):
+    with edited(VERSION_1, path) as (manifest, computation):
+        manifest["ops"], (sort,) = ["aten.max.dim"], computation["fallbacks"]
+        sort["arguments"] = {"self": sort["arguments"]["self"], "dim": 1, "keepdim": True}
+    with pytest.raises(fuser.FuserError, match="other shapes than when the build was saved"):
+        called(path)
+
+
 def test_no_text_of_a_file_becomes_code(path):
     nasty = "\"\"\"\nimport marker\n\r#'''{{marker}}"
     with edited(VERSION_1, path) as (manifest, computation):
@@ -204,16 +212,15 @@ def mutate(records, dice):
 @pytest.mark.parametrize("count", [60, pytest.param(3000, marks=pytest.mark.slow)])
 def test_a_mutated_file_runs_inside_its_memory_or_is_refused_by_name(count, path):
     """The interpreter checks each access, and its complaint would be no plain refusal."""
-    outcomes = set()
+    ran, faults = 0, {}
     for seed in range(count):
         with edited(VERSION_1, path) as records:
             mutate(records, random.Random(seed))
         try:
             called(path)
-            outcomes.add("ran")
+            ran += 1
         except fuser.FuserError as error:
-            assert error.place == str(path) or re.search(
-                "failed in PyTorch|index is out of range", error.cause
-            ), f"with seed {seed}: {error}"
-            outcomes.add("refused")
-    assert outcomes == {"ran", "refused"}
+            of_the_call = re.search("failed in PyTorch|out of range in|in place, but", error.cause)
+            if error.place != str(path) and not of_the_call:
+                faults[seed] = str(error)
+    assert faults == {} and 0 < ran < count

@@ -37,7 +37,7 @@ class Reader:
         self._entry, self._stored, self._tensors = entry, stored, tensors
         self._ops, self._device = ops, device
         self._origins = [nodes.Origin(*origin) for origin in entry.origins]
-        self._calls: dict[int, nodes.TorchCall] = {}
+        self._calls: dict[int, tuple[nodes.TorchCall, list[tuple[int, Shape]]]] = {}
         self._nodes: list[Node] = []
         for each in entry.nodes:
             require_sound(each.shape)
@@ -138,15 +138,18 @@ class Reader:
                 fallback = self._entry.fallbacks[entry.fallback]
                 require(entry.position < len(fallback.kept), "a fallback lacks a result")
                 if entry.fallback not in self._calls:
-                    self._calls[entry.fallback] = self._call(fallback)
-                call = self._calls[entry.fallback]
+                    declared: list[tuple[int, Shape]] = []
+                    self._calls[entry.fallback] = self._call(fallback, declared), declared
+                call, declared = self._calls[entry.fallback]
+                declared.append((entry.position, entry.shape))
                 return made(nodes.Opaque, *fallback.operands, call=call, position=entry.position)
 
-    def _call(self, entry: schema.Fallback) -> nodes.TorchCall:
+    def _call(self, entry: schema.Fallback, declared: list[tuple[int, Shape]]) -> nodes.TorchCall:
+        """`declared` will have the position and the shape of each result that the graph reads."""
         operands = [Operand(number) for number in range(len(entry.operands))]
         for node, home in zip(self._listed(entry.operands), entry.homes, strict=bool(entry.homes)):
             require_dense(node.shape, home.strides)
-        run = OpCall(
+        call = OpCall(
             self._ops[entry.op],
             {
                 name: builder(value, len(operands), self._device)(operands)
@@ -158,6 +161,14 @@ class Reader:
             homes=tuple(Home(h.strides, CPU if h.on_host else self._device) for h in entry.homes),
             device=self._device,
         )
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            # The op may have changed since the build was saved, and a copy would broadcast.
+            results = call(*tensors)
+            fit = all(results[position].shape == shape for position, shape in declared)
+            require(fit, "its results have other shapes than when the build was saved")
+            return results
+
         return nodes.TorchCall(entry.name, entry.reason, run)
 
 
