@@ -149,8 +149,8 @@ class Survey:
         if not step.is_tensor:
             return step
         first = self._makers.setdefault(id(step.example), step)
-        # An op that works in place returns its operand. So does idle dropout, but not in export.
-        return first if step.kind is Kind.FUSED or "dropout" in step.name else step
+        # An op that works in place returns its operand, and so does an idle dropout.
+        return first if step.kind is Kind.FUSED else step
 
 
 def _is_settled(sequence: Any, index: Any) -> bool:

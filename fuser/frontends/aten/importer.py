@@ -7,6 +7,7 @@ one call, and otherwise it is left to PyTorch.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -125,7 +126,7 @@ class Importer:
             if node is None or example is None:
                 results.append(None)
             else:
-                aliased = _aliased(call, example)
+                aliased = _aliased(call, example) if _may_alias(call.op) else None
                 results.append(Value(node, example, aliased.storage if aliased else None))
         return results
 
@@ -219,6 +220,14 @@ def _require_static(call: Call, example: object) -> None:
         remedy="Keep to dense tensors of fixed shapes, as torch.where does, or compile the "
         "parts around this step.",
     )
+
+
+@functools.cache
+def _may_alias(op: OpOverload) -> bool:
+    """A fake result may be a view where the real one never is, as `channel_shuffle`'s."""
+    declared = any(result.alias_info for result in op._schema.returns)
+    composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return declared or composite or "unsafe" in op.name()
 
 
 def _aliased(call: Call, example: Tensor) -> Value | None:

@@ -18,6 +18,10 @@ from fuser.frontends.aten.scales import Scales
 from fuser.frontends.aten.state import ModelState
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_DROPOUTS = (
+    *(torch.nn.functional.dropout, torch.dropout),
+    *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
+)
 
 
 class StandIns(TorchFunctionMode):
@@ -73,6 +77,8 @@ class StandIns(TorchFunctionMode):
             func = Tensor.detach
         if func == _SET_DATA:
             return _require_same_memory(*self.seen(args))
+        if func in _DROPOUTS and _is_idle(*args, **(kwargs or {})):  # export would clone it
+            return self.seen(args[0] if args else kwargs["input"])
         if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
             return self.scalar_indices.call(func, *self.seen(args))
         if (scale := self._scales.tensor_for(func, args, kwargs)) is not None:
@@ -123,6 +129,11 @@ def _require_same_memory(old: Tensor, new: Tensor) -> None:
             "the model gives a tensor other memory, by assigning to its `data`",
             remedy="Change it in place, with `x.data.copy_(new)`, or assign the attribute itself.",
         )
+
+
+def _is_idle(input: Tensor, p: float, train: bool = True, training: bool = True, **_: Any) -> bool:
+    """Whether a dropout returns its very input."""
+    return 0 <= p <= 1 and not (p and train and training)
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -197,3 +197,26 @@ def test_state_that_grows_is_refused():
 
     with pytest.raises(FuserError, match="last"):
         capture(History(), (torch.ones(3),), {})
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        lambda x: nn.functional.dropout(x, training=False),
+        lambda x: nn.functional.dropout(x, 0.0),
+        lambda x: torch.dropout(x[1:], 0.5, False),
+        nn.Dropout2d().eval(),
+        nn.AlphaDropout().eval(),
+        nn.ChannelShuffle(1),
+        lambda x: x.unsafe_chunk(2)[0],
+        lambda x: nn.functional.interpolate(x, scale_factor=1.0),
+    ],
+)
+def test_an_op_with_nothing_to_do_returns_its_input_only_where_eager_does(idle):
+    def function(x):
+        idle(x).mul_(2)
+        return x + 1
+
+    ours = torch.randn(2, 3, 4, 4)
+    theirs = ours.clone()
+    assert_same((run(capture(function, (ours,), {}), ours), ours), (function(theirs), theirs))
