@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -85,13 +85,13 @@ def _run(
     numbers: Sequence[Number],
     guards: Guards | None = None,
 ) -> None:
-    function.fn.__globals__.update(_STAND_INS | ({"gdc_wait": guards.wait} if guards else {}))
+    function.fn.__globals__.update(_STAND_INS)
     addresses = guards.addresses if guards else map(torch.Tensor.data_ptr, tensors)
     pointers = list(map(_argument, addresses, (tensor.dtype for tensor in tensors), windows))
     kinds = (parameter.annotation_type for parameter in function.params[len(pointers) :])
     scalars = list(map(_scalar, numbers, kinds))
     _BUILDER.set_grid_dim(programs, 1, 1)
-    with _guarded_by(guards) if guards else nullcontext():
+    with _guarded_by(guards, function) if guards else nullcontext():
         for program in range(programs):
             _BUILDER.set_grid_idx(program, 0, 0)
             if guards:
@@ -118,7 +118,8 @@ def _interpreting() -> Iterator[None]:
         yield
 
 
-def _guarded_by(guards: Guards) -> AbstractContextManager[Any]:
+@contextmanager
+def _guarded_by(guards: Guards, function: JITFunction) -> Iterator[None]:
     memory = interpreter._interpreter
 
     def load(addresses: np.ndarray, mask: np.ndarray, *rest: Any) -> Any:
@@ -134,7 +135,11 @@ def _guarded_by(guards: Guards) -> AbstractContextManager[Any]:
 
     accesses = {"load": load, "store": store, "atomic_rmw": atomic_rmw}
     guarded = SimpleNamespace(**vars(memory) | accesses)
-    return mock.patch.object(interpreter, "_interpreter", guarded)
+    with (
+        mock.patch.object(interpreter, "_interpreter", guarded),
+        mock.patch.dict(function.fn.__globals__, gdc_wait=guards.wait),
+    ):
+        yield
 
 
 def _argument(address: int, dtype: torch.dtype, window: Window | None) -> Any:
