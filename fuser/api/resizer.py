@@ -119,6 +119,8 @@ class Resizer:
             at_first = resizable.capture(call_signature(*self.first.call)[0], weights)
         except Exception as error:  # whatever is wrong with the call itself, this will say better
             return self._untraceable(source.capture(call), error)
+        if not resizable.has_symbols:
+            return self._untraceable(source.capture(call), "it takes a size as a plain number")
         # Python can tell a symbol from a number, so the trace must match one made with numbers.
         if not (capture and at_first and _alike(at_first, self.first)):
             plain = source.capture(call)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import networkx as nx
 
@@ -11,23 +12,28 @@ from fuser.ir.nodes import Input, Node, Weight, originating
 class Graph:
     """The nodes that `outputs` depend on. Dead code never enters a graph.
 
-    `digraph` has an edge from each operand to its user, keyed by the operand's position. Iteration
-    is in topological order.
+    Iteration is in topological order.
     """
 
     def __init__(self, inputs: Sequence[Input], outputs: Sequence[Node]) -> None:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.digraph = nx.MultiDiGraph()
-        for node in upstream((*inputs, *outputs)):
-            self.digraph.add_node(node)
+        self._nodes = upstream((*inputs, *outputs))
+
+    @cached_property
+    def digraph(self) -> nx.MultiDiGraph:
+        """An edge from each operand to its user, keyed by the operand's position."""
+        digraph = nx.MultiDiGraph()
+        for node in self:
+            digraph.add_node(node)
             for position, operand in enumerate(node.operands):
-                self.digraph.add_edge(operand, node, position)
+                digraph.add_edge(operand, node, position)
+        return digraph
 
     def __iter__(self) -> Iterator[Node]:
-        return iter(self.digraph)
+        return iter(self._nodes)
 
     def __len__(self) -> int:
-        return len(self.digraph)
+        return len(self._nodes)
 
     def users(self, node: Node) -> list[Node]:
         return list(self.digraph.successors(node))

@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 Shape = tuple[int, ...]
-memoised = lru_cache(maxsize=1 << 15)
+memoised = lru_cache(maxsize=1 << 11)
 
 
 @dataclass(frozen=True)

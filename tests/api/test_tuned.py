@@ -72,3 +72,17 @@ def test_a_library_runs_only_where_it_may_and_is_checked_like_a_kernel(
 def test_an_untuned_call_times_nothing_and_overlaps_nothing(timed):
     fast = fuser.compile(Counting(), (torch.randn(20, 16),), tune="off")
     assert not timed and not fast.plan.to_dict()["overlapped"]
+
+
+@torch.no_grad()
+def test_a_new_size_takes_the_nearest_tuned_tile_and_proves_only_its_overlap(timed, monkeypatch):
+    monkeypatch.setattr(dispatcher, "gpu_clock", lambda step, _: -step.config.columns)
+    model = nn.Sequential(nn.Linear(16, 64), nn.Softmax(0))
+    fast, tiles = fuser.compile(model), []
+    for rows in (12, 30, 13):
+        timed.clear()
+        torch.testing.assert_close(fast(x := torch.randn(rows, 16)), model(x))
+        tiles.append([(s.config.rows, s.config.columns) for s in fast.plan.schedule.generated])
+    untuned = fuser.explain(model, (x,)).schedule.steps[0].config
+    assert tiles[2][0] == tiles[0][0] != (untuned.rows, untuned.columns)
+    assert len(timed) == 2 and fast.plan.to_dict()["overlapped"]

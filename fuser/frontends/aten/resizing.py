@@ -42,6 +42,12 @@ class Resizable:
         recording, weights = Recording.of(Trace(model, args, kwargs, varying))
         return cls(recording), weights
 
+    @property
+    def has_symbols(self) -> bool:
+        """Python that needs a number, as `len(x)` does, fixes a symbol at its value."""
+        numbers = (n for layout in self._layouts for n in layout if isinstance(n, torch.SymInt))
+        return any(number.node.expr.free_symbols for number in numbers)
+
     @torch.inference_mode(False)
     def capture(self, tensors: Sequence[Tensor], weights: Mapping[str, Tensor]) -> Capture | None:
         """None if, at these sizes, the model's Python might have gone another way."""
