@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from fuser.api.resizer import Resizer
 from fuser.api.specialisation import Specialisation
+from fuser.runtime.schedule import Schedule
 
 # Past these, the least recently used goes. A resized plan is cheap to make again.
 MOST_COMPILED, MOST_RESIZED = 256, 32
@@ -13,7 +14,7 @@ Key = tuple[Hashable, Hashable]
 
 
 class Catalogue:
-    """Each table has the least recently used first. A `family` is a key without the sizes."""
+    """Each table has the least recently used first. A `family` is a kind of call and a state."""
 
     def __init__(self) -> None:
         self._compiled: dict[Key, Specialisation] = {}
@@ -35,13 +36,19 @@ class Catalogue:
         first, resizer = self._resizers.get(family, (None, None))
         return resizer if first and self.plan(first) else None
 
-    def add_compiled(self, key: Key, made: Specialisation, family: Key | None) -> None:
-        """With a `family`, calls of other sizes will start from it, if it is the first."""
+    def kin(self, kind: Hashable, untuned: Schedule) -> Resizer | None:
+        """The latest resizer for calls of this kind, in any state, whose kernels would do."""
+        found = (r for (its, _), (_, r) in reversed(self._resizers.items()) if its == kind)
+        return next((resizer for resizer in found if resizer.covers(untuned)), None)
+
+    def add_compiled(self, key: Key, made: Specialisation) -> None:
         self._compiled[key] = made
-        if family and family not in self._resizers:
-            self._resizers[family] = key, Resizer(made)
         _trim(self._compiled, MOST_COMPILED)
         self._resizers = {f: r for f, r in self._resizers.items() if r[0] in self._compiled}
+
+    def add_resizer(self, family: Key, first: Key, resizer: Resizer) -> None:
+        """Calls of other sizes will start from it, unless the family has one already."""
+        self._resizers.setdefault(family, (first, resizer))
 
     def add_resized(self, key: Key, made: Specialisation) -> None:
         self._resized[key] = made

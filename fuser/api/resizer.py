@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -44,63 +44,86 @@ class _Trace:
     weights: Whereabouts
 
 
-class Resizer:
-    """`first` has been compiled and tuned for its own sizes. It holds on to no model."""
+@dataclass
+class _Experience:
+    """What the states of a model that run the same kernels have learnt between them."""
 
-    def __init__(self, first: Specialisation) -> None:
-        self.first = first
-        self._repertoire = Repertoire(first.plan.schedule)
-        self._first_sizes = _sizes(first.call)
-        self._varying: set[Axis] = set()
-        self._rehearsed: list[set[Axis]] = []
+    repertoire: Repertoire
+    tuned_sizes: Sizes
+    varying: set[Axis] = field(default_factory=set)
+    rehearsed: list[set[Axis]] = field(default_factory=list)
+
+    def note(self, sizes: Sizes) -> None:
+        self.varying |= {axis for axis, size in sizes.items() if size != self.tuned_sizes[axis]}
+
+
+class Resizer:
+    """`first` is a state's first plan, and `kin` another state's resizer. It holds no model."""
+
+    def __init__(self, first: Specialisation, kin: "Resizer | None") -> None:
+        self._first, self._first_sizes = first, _sizes(first.call)
+        self._learnt: _Experience = (
+            kin._learnt if kin else _Experience(Repertoire(first.plan.schedule), self._first_sizes)
+        )
+        self._learnt.note(self._first_sizes)
         self._traces: list[_Trace] = []
         self._traces_left = _MOST_TRACES
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether overlapping the launches paid, at the sizes that were tuned."""
+        return self._learnt.repertoire.tuned.overlapped
+
     def resizes(self, call: Call) -> bool:
-        """Whether the call's sizes differ, and not only its strides."""
+        """Whether the call's sizes differ from the first's, and not only its strides."""
         return _sizes(call) != self._first_sizes
+
+    def is_tuned_for(self, call: Call) -> bool:
+        return _sizes(call) == self._learnt.tuned_sizes
+
+    def covers(self, untuned: Schedule) -> bool:
+        return self._learnt.repertoire.covering(untuned) is not None
 
     def capture(self, source: Source, call: Call, watch: Watch) -> Capture:
         """Only if no trace holds for these sizes does the model's Python run."""
-        sizes = _sizes(call)
-        self._varying |= {axis for axis, size in sizes.items() if size != self._first_sizes[axis]}
+        self._learnt.note(_sizes(call))
         return self._known(source, call, watch) or self._traced(source, call, watch)
 
     def forget_traces(self) -> None:
         self._traces.clear()
 
-    def schedule(
-        self, source: Source, options: Options, call: Call, capture: Capture, watch: Watch
+    def in_known_kernels(
+        self, untuned: Schedule, source: Source, options: Options, call: Call, watch: Watch
     ) -> Schedule:
         """Only if no binary fits does it compile, and then for other sizes too."""
-        target = self.first.backend.target
-        untuned = options.schedule(source, capture, target)
-        if known := self._repertoire.covering(untuned):
+        backend, repertoire = self._first.backend, self._learnt.repertoire
+        if known := repertoire.covering(untuned):
             return known
 
         def planned(sizes: Sizes) -> Schedule | None:
             with contextlib.suppress(FuserError):
                 if other := self._known(source, _resized(call, sizes), watch):
-                    return options.schedule(source, other, target)
+                    return options.schedule(source, other, backend.target)
             return None
 
         schedules, sizes = [untuned], self._free_sizes(call)
-        if sizes and set(sizes) not in self._rehearsed:
-            self._rehearsed.append(set(sizes))
+        if sizes and set(sizes) not in self._learnt.rehearsed:
+            self._learnt.rehearsed.append(set(sizes))
             schedules += rehearsals(sizes, untuned, planned)
-        kernels = self._repertoire.learn(schedules)
-        self.first.backend.prepare(kernels)
+        kernels = repertoire.learn(schedules)
+        backend.prepare(kernels)
         for kernel in kernels:
             try:
-                self.first.backend.launch(kernel, ())
+                backend.launch(kernel, ())
             except FuserError as error:
                 _log.warning("each size will need a kernel of its own: %s", error.cause)
-                self._repertoire.forget(kernel)
-        return self._repertoire.covering(untuned) or untuned
+                repertoire.forget(kernel)
+        return repertoire.covering(untuned) or untuned
 
     def _free_sizes(self, call: Call) -> Sizes:
         """Those that vary. A size of 0 or 1 is a case of its own, to PyTorch and to the passes."""
-        return {axis: n for axis, n in _sizes(call).items() if axis in self._varying and n > 1}
+        sizes = _sizes(call).items()
+        return {axis: n for axis, n in sizes if axis in self._learnt.varying and n > 1}
 
     def _known(self, source: Source, call: Call, watch: Watch) -> Capture | None:
         if source.is_file:
@@ -116,13 +139,13 @@ class Resizer:
         try:
             resizable, weights = Resizable.traced(source.model, *call, symbolic)
             capture = resizable.capture(call_signature(*call)[0], weights)
-            at_first = resizable.capture(call_signature(*self.first.call)[0], weights)
+            at_first = resizable.capture(call_signature(*self._first.call)[0], weights)
         except Exception as error:  # whatever is wrong with the call itself, this will say better
             return self._untraceable(source.capture(call), error)
         if not resizable.has_symbols:
             return self._untraceable(source.capture(call), "it takes a size as a plain number")
         # Python can tell a symbol from a number, so the trace must match one made with numbers.
-        if not (capture and at_first and _alike(at_first, self.first)):
+        if not (capture and at_first and _alike(at_first, self._first)):
             plain = source.capture(call)
             if not (capture and _alike(capture, plain)):
                 return self._untraceable(plain, "it computes something else on symbolic sizes")

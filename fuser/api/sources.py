@@ -3,7 +3,6 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -155,18 +154,3 @@ def source_of(model: Any) -> Source:
         f"a {type(model).__name__} cannot be compiled",
         remedy="Pass an nn.Module, a function, an ExportedProgram, a Program or a file's path.",
     )
-
-
-def common_device(tensors: Mapping[str, Tensor]) -> torch.device | None:
-    """As in PyTorch, a scalar on the CPU may stand beside tensors that are elsewhere."""
-    places: dict[torch.device, str] = {}
-    for name, tensor in tensors.items():
-        if tensor.ndim or not tensor.is_cpu:
-            places.setdefault(tensor.device, name)
-    if len(places) > 1:
-        raise FuserError(
-            "the tensors are on mixed devices: "
-            + ", ".join(f"{what} is on {device}" for device, what in places.items()),
-            remedy="Move the model and all its arguments to one device with .to(device).",
-        )
-    return next(iter(places), None)

@@ -1,6 +1,7 @@
 """The kernels that a model has needed at some sizes, made general enough to serve at others."""
 
 import math
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from fuser.codegen.literals import Text, lifts_for
 from fuser.fusion.candidates import untuned_config
 from fuser.fusion.cost import estimate_us
 from fuser.fusion.siblings import Bundle
-from fuser.ir.nodes import View
+from fuser.ir.nodes import Node, View
 from fuser.runtime.schedule import Generated, Schedule
 from fuser.targets.config import Config
 
@@ -20,6 +21,7 @@ _MOST_EXAMPLES, _MOST_FORMS = 10, 24
 _SLOWER, _LARGER = 1.25, 4
 # A plan that would be this much slower in known kernels is worth waiting for new ones.
 _MUCH_SLOWER = 2
+_LAST_NAME = re.compile(r"\.[^.:]+$")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Repertoire:
     """A *site* is a step's place in the model, which is the same at every size."""
 
     def __init__(self, tuned: Schedule) -> None:
-        self._target, self._tuned = tuned.target, tuned
+        self._target, self.tuned = tuned.target, tuned
         self._verified = {step.signature: step for step in tuned.generated}
         self._keys = {kernel.key for kernel in tuned.kernels}
         self._examples: deque[dict[Hashable, Generated]] = deque(maxlen=_MOST_EXAMPLES)
@@ -53,7 +55,7 @@ class Repertoire:
 
     def learn(self, schedules: Sequence[Schedule]) -> list[Kernel]:
         """Takes in untuned schedules, and returns the new kernels with which it covers them."""
-        tuned = [] if self._examples else [self._tuned]
+        tuned = [] if self._examples else [self.tuned]
         self._examples += (dict(_sites(schedule)) for schedule in (*tuned, *schedules))
         needed = {site for each in schedules for site, _ in self._unverified(each)}
         steps = [
@@ -132,12 +134,17 @@ def _sites(schedule: Schedule) -> Iterator[tuple[Hashable, Generated]]:
             (
                 group.block,
                 bool(group.contractions) and group.contractions[0].uses_tensor_cores,
-                *((type(n), n.origin) for n in group.nodes if n.operands and type(n) is not View),
+                *(_role(node) for node in group.nodes if node.operands and type(node) is not View),
             )
             for group in step.bundle
         )
         seen[kind] += 1
         yield (kind, seen[kind]), step
+
+
+def _role(node: Node) -> tuple[type, str, str]:
+    """Without its module's own name, which may be that of an adapter."""
+    return type(node), node.origin.op, _LAST_NAME.sub("", node.origin.place)
 
 
 def _distinct(schedule: Schedule) -> list[tuple[Hashable, Generated]]:

@@ -162,9 +162,7 @@ def make_schedule(
         return replace(first[signature], bundle=bundle)
 
     steps = tuple(map(step, bundles))
-    graph = Graph(
-        graph.inputs, graph.outputs
-    )  # drops its edges, which are most of its memory
+    graph = Graph(graph.inputs, graph.outputs)  # drops its edges, which are most of its memory
     return Schedule(
         graph, target, steps, partition.layout, partition.held, derived, precision, choices
     )

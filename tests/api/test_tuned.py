@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import dispatcher
+from fuser.api import devices, planner
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.libraries import offers
 from fuser.targets import TARGETS
@@ -33,10 +33,10 @@ def timed(monkeypatch, tmp_path):
 
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
-    monkeypatch.setattr(dispatcher, "target_of", lambda device: TARGETS["sm90"])
-    monkeypatch.setattr(dispatcher, "Gpu", Interpreter)
-    monkeypatch.setattr(dispatcher, "gpu_clock", clock)
-    monkeypatch.setattr(dispatcher, "device_time_us", clock)
+    monkeypatch.setattr(devices, "target_of", lambda device: TARGETS["sm90"])
+    monkeypatch.setattr(devices, "Gpu", Interpreter)
+    monkeypatch.setattr(planner, "gpu_clock", clock)
+    monkeypatch.setattr(planner, "device_time_us", clock)
     return seen
 
 
@@ -60,7 +60,7 @@ def test_a_library_runs_only_where_it_may_and_is_checked_like_a_kernel(
     libraries, timed, monkeypatch
 ):
     monkeypatch.setattr(offers, "LEAST_FLOPS", 1)
-    monkeypatch.setattr(dispatcher, "gpu_clock", lambda step, _: 2 - step.config.library)
+    monkeypatch.setattr(planner, "gpu_clock", lambda step, _: 2 - step.config.library)
     model, x = nn.Linear(16, 32), torch.randn(20, 16)
     fast = fuser.compile(model, libraries=libraries)
     torch.testing.assert_close(fast(x), model(x))
@@ -76,7 +76,7 @@ def test_an_untuned_call_times_nothing_and_overlaps_nothing(timed):
 
 @torch.no_grad()
 def test_a_new_size_takes_the_nearest_tuned_tile_and_proves_only_its_overlap(timed, monkeypatch):
-    monkeypatch.setattr(dispatcher, "gpu_clock", lambda step, _: -step.config.columns)
+    monkeypatch.setattr(planner, "gpu_clock", lambda step, _: -step.config.columns)
     model = nn.Sequential(nn.Linear(16, 64), nn.Softmax(0))
     fast, tiles = fuser.compile(model), []
     for rows in (12, 30, 13):

@@ -130,6 +130,26 @@ def test_an_adapter_under_another_name_needs_no_kernel(model, following, saved, 
     assert not captures and kernels == known
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_an_adapter_inherits_the_kernels_for_all_sizes(model, saved, device, kernels, freeze):
+    fast = fuser.compile(model, freeze=freeze, tune="off")
+
+    def serve(*sizes):
+        for x in (torch.randn(rows, 16, device=device) for rows in sizes):
+            with tf32(False):
+                assert relative_error(fast(x), model(x)) < 1e-4
+
+    serve(5, 9, 12)
+    known = set(kernels)
+    model.load_adapter(saved, "other")
+    model.set_adapter("other")
+    serve(7, 11, 5, 13)
+    set_scale(model, 0.3)
+    serve(5, 10, 7)
+    assert kernels == known
+
+
 def test_a_new_scale_needs_no_kernel(model, following, captures, kernels):
     known = set(kernels)
     for scale in 0.3, 0.0, 2 / 3, -1.0, 0.3, 1.0:

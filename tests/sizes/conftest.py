@@ -1,6 +1,6 @@
 import pytest
 
-from fuser.api import dispatcher
+from fuser.api import devices
 from fuser.runtime.interpreter import Interpreter
 from fuser.targets import TARGETS, target_of
 from tests.api.conftest import captures  # noqa: F401
@@ -19,11 +19,11 @@ def built(monkeypatch):
 
         return Counting
 
-    gpu, cpu = counting(dispatcher.Gpu), counting(Interpreter)
+    gpu, cpu = counting(devices.Gpu), counting(Interpreter)
     monkeypatch.setattr(
-        dispatcher, "target_of", lambda d: TARGETS["sm90"] if d.type == "cpu" else target_of(d)
+        devices, "target_of", lambda d: TARGETS["sm90"] if d.type == "cpu" else target_of(d)
     )
-    monkeypatch.setattr(dispatcher, "Gpu", lambda d, t: (cpu if d.type == "cpu" else gpu)(d, t))
+    monkeypatch.setattr(devices, "Gpu", lambda d, t: (cpu if d.type == "cpu" else gpu)(d, t))
     monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "card")
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
     return keys

@@ -49,7 +49,7 @@ def test_many_lengths_leave_no_more_behind_than_a_few(monkeypatch):
         kinds = list(map(type, gc.get_objects()))
         return kinds.count(Schedule), kinds.count(torch.Tensor)
 
-    assert left_after(range(2, 12)) == left_after(range(12, 50))
+    assert left_after(range(2, 42)) == left_after(range(42, 72))
 
 
 def test_frozen_plans_share_what_freezing_derived_until_a_refresh():
