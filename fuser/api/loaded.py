@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fuser.api.options import Options
-from fuser.api.saved_tuning import as_tuned, hardware_of
+from fuser.api.saved_tuning import aligned_as_tuned, as_tuned, hardware_of
 from fuser.api.sources import Call, Source, as_tensor, tf32_switches
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
@@ -95,7 +96,9 @@ class Loaded(Source):
 
     def tuned_schedule(self, capture: Capture, backend: Backend) -> Schedule | None:
         tuning, here = self._plan(capture).tuning, hardware_of(backend)
-        plan = functools.partial(self._options.schedule, self, capture, backend.target)
+        tuned = replace(capture, graph=aligned_as_tuned(tuning, capture.graph))
+        self._numbers[tuned.graph] = self.plan_number(capture.graph)
+        plan = functools.partial(self._options.schedule, self, tuned, backend.target)
         if tuning.hardware != here:
             why = f"it was tuned for {tuning.hardware!r}, and this is {here!r}"
         elif (schedule := as_tuned(tuning, plan)) is None:

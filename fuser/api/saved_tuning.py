@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import asdict, astuple, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from fuser.fusion.candidates import offered_configs
 from fuser.fusion.choices import Choices
 from fuser.fusion.large_tiles import specialised_configs
 from fuser.fusion.siblings import Bundle
+from fuser.ir.graph import Graph
 from fuser.runtime.backend import Backend
 from fuser.runtime.libraries.offers import library_configs
 from fuser.runtime.schedule import Schedule
@@ -38,7 +40,15 @@ def tuning_of(schedule: Schedule, backend: Backend) -> Tuning:
         choices=asdict(schedule.choices),
         configs=tuple(map(asdict, distinct.values())),
         overlapped=schedule.overlapped,
+        unaligned=tuple(weight.name for weight in schedule.graph.weights if not weight.aligned),
     )
+
+
+def aligned_as_tuned(tuning: Tuning, graph: Graph) -> Graph:
+    """Loading aligns the weights, but the same bits need the same kernels."""
+    unaligned = set(tuning.unaligned)
+    weights = {weight for weight in graph.weights if weight.name in unaligned}
+    return graph.rewritten(partial(replace, aligned=False), weights) if weights else graph
 
 
 def as_tuned(tuning: Tuning, plan: Callable[..., Schedule]) -> Schedule | None:

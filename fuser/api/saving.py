@@ -1,6 +1,7 @@
 """Writes the plans of a compiled model as a saved build."""
 
 from collections.abc import Sequence
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ def _build(path: Path, source: Source, plans: Plans) -> Build:
         blocks.append(as_block(computation))
     program = source.program
     manifest = schema.Manifest(
+        releases={n: each.version for n in ("fuser", "torch") for each in distributions(name=n)},
         parameters=source.parameters(),
         result_names=program.result_names if program else (),
         takes_arrays=program is not None,

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import stat
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -167,6 +168,14 @@ def test_a_forged_record_is_refused(forge, message, path):
         forge(*records)
     with refusal(path, f"damaged.*({message})"):
         called(path)
+
+
+def test_an_op_of_a_later_release_is_refused_with_the_releases_that_saved_it(fast, path):
+    fast.save(path)
+    with edited(path, path) as (_, computation):
+        first(computation, "map").update(op="unheard_of")
+    with refusal(path, f"no unheard_of.*saved with fuser .* and torch {version('torch')[:4]}"):
+        fuser.load(path)(torch.ones(2, 4))
 
 
 def test_a_fallback_must_still_give_the_shapes_that_it_gave(path):

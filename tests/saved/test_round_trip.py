@@ -87,6 +87,19 @@ def test_every_size_is_kept_with_the_weights_once(device, reloaded, path):
         loaded(torch.randn(4, 128, device=device))
 
 
+def test_unaligned_weights_keep_their_kernels_but_are_aligned_for_a_rebuild(device, reloaded, path):
+    """`from_pretrained` leaves weights wherever they lie in their file."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 64)).to(device)
+    model[1].weight.data = torch.randn(64 * 64 + 1, device=device)[1:].view(64, 64)
+    fast, inputs = fuser.compile(model), [torch.randn(n, 64, device=device) for n in (3, 20)]
+    expected = [(fast(x), fast.plan.sources()) for x in inputs]
+    loaded = reloaded(fast)
+    for x, (result, sources) in zip(inputs, expected, strict=True):
+        assert_same_bits(loaded(x), result)
+        assert loaded.plan.sources() == sources
+    assert all(weight.aligned for weight in fuser.explain(path).schedule.graph.weights)
+
+
 class Views(nn.Module):
     def __init__(self):
         super().__init__()

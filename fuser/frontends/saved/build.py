@@ -90,7 +90,10 @@ class Build:
     def capture(self, number: int, call: Signature) -> Capture:
         """A graph is read only when it is called for, as a build may have hundreds."""
         plan, saved = self.manifest.plans[number], list(self.signatures[number].tensors)
-        with refusing_damage(self.path):
+        # Its checksums held, so the likeliest cause is an op or a type of a later release.
+        releases = " and ".join(map(" ".join, self.manifest.releases.items()))
+        remedy = f"It was saved with {releases}. Upgrade to those, or else save it again."
+        with refusing_damage(self.path, remedy):
             entry = schema.Computation.model_validate_json(_text(self._blocks[plan.computation]))
             changed = {key for key in entry.writes if isinstance(key, str)}
             require(changed.issubset(self.manifest.state), "a plan changes what is not its state")

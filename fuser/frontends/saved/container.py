@@ -20,6 +20,7 @@ from fuser.frontends.saved.schema import VERSION, Entry
 from fuser.replacing import replacing
 
 _CHECKSUMS = "checksums"
+_COPY_AGAIN = "Copy it again, as a binary file, or save it again."
 
 
 def as_block(entry: Entry) -> Tensor:
@@ -78,21 +79,17 @@ def require(holds: object, complaint: str) -> None:
 
 
 @contextmanager
-def refusing_damage(path: Path) -> Iterator[None]:
+def refusing_damage(path: Path, remedy: str = _COPY_AGAIN) -> Iterator[None]:
+    def damaged(how: str) -> FuserError:
+        cause = f"this saved build is damaged or cut off: {how}"
+        return FuserError(cause, place=str(path), remedy=remedy)
+
     try:
         yield
     except ValidationError as error:
         first = error.errors()[0]
-        raise _damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise damaged(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except LookupError:
-        raise _damaged(path, "it refers to something that it does not hold") from None
+        raise damaged("it refers to something that it does not hold") from None
     except (SafetensorError, ValueError, TypeError) as error:
-        raise _damaged(path, str(error)) from None
-
-
-def _damaged(path: Path, how: str) -> FuserError:
-    return FuserError(
-        f"this saved build is damaged or cut off: {how}",
-        place=str(path),
-        remedy="Copy it again, as a binary file, or save it again.",
-    )
+        raise damaged(str(error)) from None

@@ -97,7 +97,7 @@ class Reader:
                 stored = self._stored[entry.tensor]
                 fits = (stored.shape, stored.dtype) == (entry.shape, entry.dtype)
                 require(fits and stored.name is not None, "a weight does not fit its data")
-                aligned = entry.aligned and stored.offset % 16 == 0
+                aligned = stored.offset % 16 == 0
                 return made(nodes.Weight, name=stored.name, strides=stored.strides, aligned=aligned)
             case schema.Constant():
                 data = self._tensors[entry.tensor]

@@ -112,11 +112,8 @@ class Input(Node):
 
 
 class Weight(Node):
-    """It is not `aligned` if its kernels were tuned for an address that is no multiple of 16."""
-
     kind: Literal["weight"]
     tensor: Natural
-    aligned: bool = True
 
 
 class Constant(Node):
@@ -255,6 +252,8 @@ class Tuning(Entry):
     choices: dict[str, Any]
     configs: tuple[dict[str, Any], ...]
     overlapped: bool
+    # The weights that lay at no multiple of 16 bytes, and so were given other kernels.
+    unaligned: tuple[str, ...] = ()
 
 
 class Plan(Entry):
@@ -271,6 +270,8 @@ class Plan(Entry):
 
 
 class Manifest(Entry):
+    # The versions of the packages that made its graphs: fuser and torch.
+    releases: dict[str, str]
     # The names by which the first arguments can be passed.
     parameters: tuple[str, ...]
     result_names: tuple[str, ...] = ()

@@ -71,10 +71,7 @@ class Writer:
             case nodes.Input():
                 return schema.Input(kind="input", name=_text(node.name), **common)
             case nodes.Weight():
-                # On the CPU no kernel was tuned for where a weight happened to lie.
-                aligned = node.aligned or self._device.type == "cpu"
-                number = self._weight(node.name)
-                return schema.Weight(kind="weight", tensor=number, aligned=aligned, **common)
+                return schema.Weight(kind="weight", tensor=self._weight(node.name), **common)
             case nodes.Constant():
                 number = self._tensors.number(node.data)
                 return schema.Constant(kind="constant", tensor=number, **common)
