@@ -1,6 +1,8 @@
 """What a FILE holds: a program's function, an exported PyTorch model, or a saved build."""
 
+import logging
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,15 +54,7 @@ class _Exported(Subject):
         self._require_whole("a .pt2")
         # It is a module like any other, and is frozen only where the precision needs it.
         self._freezes = request.precision == "fp8"
-        try:
-            with request.file.open("rb") as file:
-                self._model = torch.export.load(file)
-        except Exception as error:  # PyTorch raises many types for a damaged archive
-            raise FuserError(
-                f"this archive cannot be loaded as a .pt2: {error}",
-                place=place,
-                remedy="Write it with torch.export.save.",
-            ) from None
+        self._model = _load_exported(request.file)
         self.name = request.file.stem
         # A placeholder for each leaf of the call: a tensor, or a value fixed at export.
         specs = self._model.graph_signature.input_specs
@@ -97,6 +91,29 @@ class _Exported(Subject):
             next(given) if isinstance(x, Tensor) else _example(x) for x in self._leaves.values()
         ]
         return pytree.tree_unflatten(leaves, self._model.call_spec.in_spec)
+
+
+def _load_exported(path: Path) -> torch.export.ExportedProgram:
+    """PyTorch logs the real cause with a traceback, and then raises "check the warnings above"."""
+    log, causes = logging.getLogger("torch.export"), []
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    log.addFilter(has_no_traceback)
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:  # PyTorch raises many types for a damaged archive
+        raise FuserError(
+            f"this archive cannot be loaded as a .pt2: {causes[0] if causes else error}",
+            place=str(path),
+            remedy="Write it with torch.export.save.",
+        ) from None
+    finally:
+        log.removeFilter(has_no_traceback)
 
 
 def _fixed(size: int | torch.SymInt) -> int | None:

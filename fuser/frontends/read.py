@@ -16,6 +16,7 @@ from fuser.frontends.weights import RANDOM
 PathLike = str | os.PathLike[str]
 
 _MLIR_BYTECODE = b"ML\xefR"
+_ZIP = b"PK\x03\x04"
 _MIL = re.compile(r"(?:\s++|//[^\n]*+)*+program\s*\(")
 _DIAGNOSTIC = re.compile(r"^(?!//)\S{1,300}:\d+:\d+: error: ", re.MULTILINE)
 
@@ -122,6 +123,13 @@ def _not_text(path: Path, error: UnicodeDecodeError) -> FuserError:
             place=str(path),
             remedy=f"Convert it with the tool of its dialect, such as `iree-opt {path} -o "
             "model.mlir`, `torch-mlir-opt` or `stablehlo-translate --deserialize`.",
+        )
+    if error.object.startswith(_ZIP):
+        return FuserError(
+            "this is a zip archive, such as a .pt2, and not a program's text",
+            place=str(path),
+            remedy="In Python, pass torch.export.load(path). The command line opens a .pt2 itself, "
+            "unless it is cut off.",
         )
     before = Source(path, error.object[: error.start].decode())
     return FuserError(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+_LONGEST_QUOTE = 60
+
 
 @dataclass(frozen=True)
 class Source:
@@ -22,3 +24,9 @@ class Source:
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+
+def quoted(text: str) -> str:
+    """For a message. What cannot be seen, or would steer a terminal, is written as its escape."""
+    shown = (c if c.isprintable() else repr(c)[1:-1] for c in text[:_LONGEST_QUOTE])
+    return f"`{''.join(shown)}`"

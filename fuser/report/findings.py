@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fuser.ir.nodes import short_name
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -47,7 +49,7 @@ class Report:
         width = max(len(each.name) for each in findings)
         lines = [f"{'group':{width}}  {'error':>8}  {'allowed':>8}"]
         for each in findings:
-            ops = " ".join(op.rpartition(".")[2] for op in each.ops)
+            ops = " ".join(map(short_name, each.ops))
             verdict = "ok" if each.ok else "DEPARTS"
             figures = f"{each.error:8.1e}  {each.allowed:8.1e}"
             lines.append(f"{each.name:{width}}  {figures}  {verdict:7}  {ops}".rstrip())

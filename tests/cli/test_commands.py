@@ -1,5 +1,6 @@
 import ast
 import json
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -185,6 +186,19 @@ def test_a_pt2_runs_at_any_size_it_was_exported_for():
     np.testing.assert_allclose(np.load("out.npz")["arr_0"], expected, rtol=1e-4)
     assert "float32[7, 2]" in fuser("explain", "model.pt2").stdout
     assert "do not apply" in fuser("run", "model.pt2", "--partial", status=2).stderr
+
+
+def test_an_archive_that_is_no_pt2_is_refused_with_its_cause_and_no_traceback(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch.export"), "handlers", [caplog.handler])
+    assert "gain.npy" in fuser("run", "in.npz", status=2).stderr
+    assert "Traceback" not in caplog.text
+
+
+def test_check_names_ops_without_their_overloads():
+    type = "!torch.vtensor<[2],f32>"
+    body = f"%y = torch.aten.mul.Tensor %x, %x : {type}, {type} -> {type}\nreturn %y : {type}"
+    Path("p").write_text(f"func.func @main(%x: {type}) -> {type} {{\n{body}\n}}\n")
+    assert "ok       mul\n" in fuser("check", "p").stdout
 
 
 def test_bench_reports_the_time_of_a_call():

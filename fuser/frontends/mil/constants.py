@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import MALFORMED, require_small_constant
 from fuser.frontends.mil.syntax import Blob, Literal, Type
-from fuser.frontends.mlir.interpreter import MALFORMED
-from fuser.frontends.mlir.literals import LARGEST_CONSTANT
 from fuser.frontends.trace import Trace
 from fuser.frontends.weights import inside
 from fuser.frontends.weights.blob import PACKED_BITS, BlobFile
@@ -43,9 +42,7 @@ def constant_type(type: Type) -> tuple[Shape, torch.dtype]:
     if type.kind != "tensor" or None in type.sizes:
         raise FuserError(f"a constant of type {type} is not supported")
     shape, dtype = tuple(size or 0 for size in type.sizes), dtype_named(type.element)
-    if math.prod(shape) * dtype.itemsize > LARGEST_CONSTANT:
-        limit = LARGEST_CONSTANT >> 30
-        raise FuserError(f"a constant of type {type} is past the limit of {limit} GiB")
+    require_small_constant(type, shape, dtype)
     return shape, dtype
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import MALFORMED
 from fuser.frontends.mil.constants import DTYPES, Constants, WeightFiles
 from fuser.frontends.mil.importer import Importer, faults
 from fuser.frontends.mil.syntax import Function, is_shape_of, parse
-from fuser.frontends.mlir.interpreter import MALFORMED
 from fuser.frontends.partial import CutOff, computed
 from fuser.frontends.program import Argument, Program
 from fuser.frontends.source import Source

@@ -9,10 +9,14 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
 from fuser.errors import FuserError
-from fuser.frontends.mlir.scanner import DEEPEST_NESTING
-from fuser.frontends.mlir.type_reader import HIGHEST_RANK, MOST_ELEMENTS
+from fuser.frontends.limits import (
+    DEEPEST_NESTING,
+    MOST_ELEMENTS,
+    TENSOR_LIMIT,
+    is_within_tensor_limit,
+)
 from fuser.frontends.partial import CutOff
-from fuser.frontends.source import Source
+from fuser.frontends.source import Source, quoted
 from fuser.ir.index import Shape
 
 _OPENING, _CLOSING = frozenset("([{<"), frozenset(")]}>")
@@ -107,7 +111,7 @@ def parse(source: Source, *, partial: bool = False) -> tuple[list[Function], Cut
         offset = len(text) if ended else error.pos_in_stream or 0
         if not depth or ";" in text[offset:] or "\n" in text[offset:].rstrip():
             found = text[offset : offset + 40].split() or ["the end of the file"]
-            cause = f"syntax error: expected {_expected(error)}, but found `{found[0]}`"
+            cause = f"syntax error: expected {_expected(error)}, but found {quoted(found[0])}"
             raise FuserError(cause, place=source.place(offset)) from None
     if not (partial and completion):
         raise CutOff(source)
@@ -130,11 +134,10 @@ def _parser() -> Lark:
 def _tensor_type(text: str) -> Type | None:
     element, _, listed = re.sub(r"\s", "", text).removeprefix("tensor<").partition(",")
     words = listed[1:-2].split(",") if listed[1:-2] else []
-    if len(words) > HIGHEST_RANK or not all(re.fullmatch(r"\?|\d{1,18}", word) for word in words):
+    if not all(re.fullmatch(r"\?|\d{1,18}", word) for word in words):
         return None
     sizes = tuple(None if word == "?" else int(word) for word in words)
-    fits = math.prod(size or 1 for size in sizes) <= MOST_ELEMENTS
-    return Type("tensor", element, sizes) if fits else None
+    return Type("tensor", element, sizes) if is_within_tensor_limit(sizes) else None
 
 
 def _once_each(pairs: Any) -> dict[str, Any]:
@@ -187,8 +190,7 @@ class _Records(Transformer):
     def tensor_type(self, text: Token) -> Type:
         if type := _tensor_type(text.value):
             return type
-        limits = f"{HIGHEST_RANK} axes and 2^{MOST_ELEMENTS.bit_length() - 1} elements"
-        raise _Refusal(f"{text[:60]} is malformed, or past the limit of {limits}", text.start_pos)
+        raise _Refusal(f"{text[:60]} is malformed, or past {TENSOR_LIMIT}", text.start_pos)
 
     def scalar_type(self, name: Token) -> Type:
         return Type("tensor", name.value)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import require_small_constant
 from fuser.frontends.mlir import literals
 from fuser.frontends.mlir.affine import read_affine_map
 from fuser.frontends.mlir.records import Bits, Elements, Symbol, Type, Unparsed, Value
@@ -234,7 +235,7 @@ class AttributeReader(TypeReader):
 
 
 def _decode(body: str, type: Type) -> Any:
-    literals.check_size(type)
+    require_small_constant(type, type.shape, type.dtype)
     if body.startswith('"') and body.endswith('"'):
         return literals.from_bytes(literals.from_hex(body[1:-1]), type, may_repeat=True)
     return literals.from_text(body, type)

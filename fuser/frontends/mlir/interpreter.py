@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import MALFORMED, require_small_constant
 from fuser.frontends.mlir import literals
 from fuser.frontends.mlir.module import Function
 from fuser.frontends.mlir.records import Elements, Operation, Region, Type, Value
@@ -21,9 +22,6 @@ from fuser.ir.nodes import Node, Origin, originating
 from fuser.ir.printer import format_type
 
 MOST_OPS = 1_000_000
-
-# What Python raises where a lowering is given operands or attributes that make no sense.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _RESOURCE_HEADER_BYTES = 4
 
 Scope = MutableMapping[str, Sequence[Any]]
@@ -165,7 +163,7 @@ class Interpreter:
     def _data(self, elements: Elements) -> Tensor | None:
         if elements.resource not in self.module.file.resources:
             return elements.data
-        literals.check_size(elements.type)
+        require_small_constant(elements.type, elements.type.shape, elements.type.dtype)
         raw = literals.from_hex(self.module.file.resources[elements.resource])
         return literals.from_bytes(raw[_RESOURCE_HEADER_BYTES:].clone(), elements.type)
 

@@ -12,21 +12,11 @@ from fuser.frontends.mlir.records import Type
 from fuser.ir.index import Shape
 from fuser.ir.scalar import FLOATS, type_name
 
-LARGEST_CONSTANT = 4 << 30
-
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMMENT = re.compile(r"//[^\n]*")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 _PUNCTUATION_TO_SPACE = bytes.maketrans(b"[],", b"   ")
 _TRUTH = {b"true": b"1", b"false": b"0"}
-
-
-def check_size(type: Type) -> None:
-    if math.prod(type.shape) * type.dtype.itemsize > LARGEST_CONSTANT:
-        raise FuserError(
-            f"a constant of type {type} is past the limit of {LARGEST_CONSTANT >> 30} GiB",
-            remedy="Keep weights this large in a file, as named parameters.",
-        )
 
 
 def from_hex(digits: str) -> Tensor:

@@ -8,7 +8,7 @@ from fuser.frontends.mlir.attribute_reader import AttributeReader
 from fuser.frontends.mlir.records import Elements, Operation, Region, Type, is_terminator
 from fuser.frontends.mlir.scanner import NAME, SPACE, STRING, unquote
 from fuser.frontends.partial import CutOff
-from fuser.frontends.source import Source
+from fuser.frontends.source import Source, quoted
 
 _SHORT_NAMES = {
     "module": "builtin.module",
@@ -17,6 +17,7 @@ _SHORT_NAMES = {
     "return": "func.return",
 }
 _FILLERS = frozenset({"to", "into", "across", "attributes", "reducer"})
+_OPENERS = frozenset({"value", "string", "hash", "bang", "{-#", "unfinished", "end"})
 _CLOSERS = frozenset({"}", "label", "end", "{-#", "unfinished"})
 
 _RESULT = rf"%{NAME}{SPACE}(?::{SPACE}\d++{SPACE})?"
@@ -80,6 +81,9 @@ class _Parser(AttributeReader):
         self.arguments: list[tuple[str, Type | None]] = []
 
     def read_file(self) -> None:
+        if self.kind not in _OPENERS and not self._at_op_name():
+            first_line = self.text[self.start :].partition("\n")[0]
+            raise self.error(f"this is not MLIR or MIL text: it begins with {quoted(first_line)}")
         while self.kind != "end":
             if self.kind in ("hash", "bang"):
                 self.alias_definition()

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import DEEPEST_NESTING
 from fuser.frontends.partial import CutOff
-from fuser.frontends.source import Source
-
-DEEPEST_NESTING = 64
+from fuser.frontends.source import Source, quoted
 
 SPACE = r"(?:\s++|//[^\n]*+)*+"
 STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
@@ -103,7 +102,7 @@ class Scanner:
             return self.cut_off()
         if self.kind in ("end", "unfinished"):
             return self.cut_off()
-        return self.error(f"syntax error: expected {wanted}, but found `{self.token[:40]}`")
+        return self.error(f"syntax error: expected {wanted}, but found {quoted(self.token)}")
 
     def unclosed(self, offset: int) -> FuserError:
         """For a bracket at `offset` that has no partner."""

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import DEEPEST_NESTING
 from fuser.frontends.mlir.module import Function, Module
 from fuser.frontends.mlir.records import Operation, Region, Symbol
 from fuser.frontends.mlir.registry import Lowering, lowering_for
-from fuser.frontends.mlir.scanner import DEEPEST_NESTING
 
 CALLS = ("func.call", "util.call", "stablehlo.composite", "mhlo.composite")
 

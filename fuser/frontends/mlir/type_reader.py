@@ -1,16 +1,13 @@
 """Types. A program repeats a few of them many times, so each spelling is read once."""
 
-import math
 import re
 
 import torch
 
+from fuser.frontends.limits import TENSOR_LIMIT, is_within_tensor_limit
 from fuser.frontends.mlir.records import FunctionType, Type
 from fuser.frontends.mlir.scanner import Scanner
-from fuser.frontends.source import Source
-
-HIGHEST_RANK = 32
-MOST_ELEMENTS = 1 << 48
+from fuser.frontends.source import Source, quoted
 
 _ELEMENTS = {
     "f16": torch.float16,
@@ -106,11 +103,10 @@ class TypeReader(Scanner):
             return Type(text, kind)
         match = _BUILTIN.fullmatch(text) or _TORCH.fullmatch(text)
         if not match:
-            raise self.error(f"syntax error: `{text[:60]}` is not a tensor type", offset)
+            raise self.error(f"syntax error: {quoted(text)} is not a tensor type", offset)
         if match[1] in (None, "*x"):
             return Type(text, kind, None, _ELEMENTS.get(match[2]))
         sizes = tuple(None if size == "?" else int(size) for size in re.findall(_SIZE, match[1]))
-        if len(sizes) > HIGHEST_RANK or math.prod(size or 1 for size in sizes) > MOST_ELEMENTS:
-            limits = f"{HIGHEST_RANK} axes and 2^{MOST_ELEMENTS.bit_length() - 1} elements"
-            raise self.error(f"{text[:60]} is past the limit of {limits}", offset)
+        if not is_within_tensor_limit(sizes):
+            raise self.error(f"{text[:60]} is past {TENSOR_LIMIT}", offset)
         return Type(text, kind, sizes, _ELEMENTS.get(match[2]))

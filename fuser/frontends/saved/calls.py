@@ -36,7 +36,7 @@ def encoded_call(
 
 
 # An argument's name, and the keys that lead into it.
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Signature:
     """A call, with no regard to the order of keywords or keys, nor to how an argument is passed."""
 
     # Each value as text, a tensor as its type and shape.
-    leaves: dict[Path, str]
-    classes: dict[Path, str]
+    leaves: dict[KeyPath, str]
+    classes: dict[KeyPath, str]
     # The path of each of the call's tensors, in order.
-    tensors: dict[Path, schema.TensorType]
+    tensors: dict[KeyPath, schema.TensorType]
 
     @classmethod
     def of(
@@ -61,7 +61,7 @@ class Signature:
         # A name that is given twice then matches no plan.
         named = dict(zip(names, args, strict=False))
         named |= {f"{k} again" if k in named else k: value for k, value in kwargs.items()}
-        leaves, classes, slots = {}, dict[Path, str](), []
+        leaves, classes, slots = {}, dict[KeyPath, str](), []
         for path, value in (found for k, v in named.items() for found in _walk(v, (k,))):
             match value:
                 case schema.Slot(number=number):
@@ -90,11 +90,11 @@ class Signature:
         return f"({', '.join(parts)})"
 
 
-def path_name(path: Path) -> str:
+def path_name(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-def _walk(value: schema.Value, path: Path) -> Iterator[tuple[Path, schema.Value]]:
+def _walk(value: schema.Value, path: KeyPath) -> Iterator[tuple[KeyPath, schema.Value]]:
     yield path, value
     if isinstance(value, schema.Items):
         for number, item in enumerate(value.items):

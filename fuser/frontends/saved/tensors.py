@@ -13,7 +13,7 @@ from fuser.frontends.saved.values import dtype_named
 from fuser.ir.scalar import type_name
 
 # So that no offset, in elements or in bytes, comes near the end of 64 bits.
-MOST_ELEMENTS = 1 << 56
+_MOST_ELEMENTS = 1 << 56
 
 
 class _Span(NamedTuple):
@@ -94,9 +94,9 @@ def view_of(entry: schema.Stored, blocks: Sequence[Tensor]) -> Tensor:
 
 
 def require_sound(shape: Sequence[int], strides: Sequence[int] | None = None) -> None:
-    require(math.prod(size or 1 for size in shape) <= MOST_ELEMENTS, "a tensor is too large")
+    require(math.prod(size or 1 for size in shape) <= _MOST_ELEMENTS, "a tensor is too large")
     if strides is not None:
-        fits = len(strides) == len(shape) and max(strides, default=0) <= MOST_ELEMENTS
+        fits = len(strides) == len(shape) and max(strides, default=0) <= _MOST_ELEMENTS
         require(fits, "a tensor's strides do not fit its shape")
 
 

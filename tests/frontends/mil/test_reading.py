@@ -79,6 +79,7 @@ def test_everything_unsupported_is_named_at_once(function):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ("relu(x = ", "relu(x\u200b = ", r":12:52: .*found `\\u200b`"),
         ("relu(x = ", "relu(x ", r":12:53: syntax error: expected `=`, but found `features"),
         ("relu(x = features", "relu(x = lost", ":12:46: relu: the value lost is not defined"),
         ("relu(x = features", "relu(x = x, x = x", ":12:58: `x` is given twice"),

@@ -166,7 +166,11 @@ def calls(depth, times):
     [
         (b"ML\xefR\x01\x00", "bytecode(.|\n)*iree-opt"),
         (b"module {\n\xff}", "p.txt:2:1: this is not UTF-8"),
+        (b"PK\x03\x04\x00\x9f", "zip archive(.|\n)*torch.export.load"),
         ("", "no public function"),
+        ("version https://git-lfs.github.com/spec/v1\n", "not MLIR or MIL text.*git-lfs.*v1`$"),
+        ("\x1b[1mmodule {}", r"begins with `\\x1b\[1mmodule"),
+        (function(f"%y = stablehlo.abs\xa0%x : {T}"), r"2:19: syntax error.*found `\\xa0`"),
         ("in.mlir:3:1: error: failed to legalize\n  %0 = a.b\n  ^\n", "compiler's error log"),
         (function(f"%y = stablehlo.abs %z : {T}"), "2:6: .*%z is not defined"),
         (function(f"%y = stablehlo.abs %x oops : {T}"), "2:6: syntax error.*oops"),

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import MOST_ELEMENTS
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.records import integers
-from fuser.frontends.mlir.type_reader import MOST_ELEMENTS
 from fuser.ir.index import Index, Shape, as_index
 from fuser.ir.nodes import Fill, Iota, Node
 from fuser.ir.scalar import INTEGERS

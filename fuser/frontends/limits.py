@@ -1,0 +1,31 @@
+"""How far a program's text is trusted, whatever its format. docs/formats.md lists the limits."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fuser.errors import FuserError
+from fuser.ir.index import Shape
+
+DEEPEST_NESTING = 64
+_HIGHEST_RANK = 32
+MOST_ELEMENTS = 1 << 48
+TENSOR_LIMIT = f"the limit of {_HIGHEST_RANK} axes and 2^{MOST_ELEMENTS.bit_length() - 1} elements"
+_LARGEST_CONSTANT = 4 << 30
+
+# What Python raises where a lowering is given operands or attributes that make no sense.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def is_within_tensor_limit(sizes: Sequence[int | None]) -> bool:
+    return len(sizes) <= _HIGHEST_RANK and math.prod(size or 1 for size in sizes) <= MOST_ELEMENTS
+
+
+def require_small_constant(spelled: object, shape: Shape, dtype: torch.dtype) -> None:
+    """`spelled` is its type as the program writes it."""
+    if math.prod(shape) * dtype.itemsize > _LARGEST_CONSTANT:
+        raise FuserError(
+            f"a constant of type {spelled} is past the limit of {_LARGEST_CONSTANT >> 30} GiB",
+            remedy="Split it or, in MLIR, keep it in a file as a named parameter.",
+        )
