@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -47,8 +47,9 @@ _PACKED_BYTES = 64
 
 
 def untuned_config(bundle: Bundle, target: Target) -> Config:
-    ranked = [config for config in ranked_configs(bundle, target) if not config.needs_measuring]
-    ranked = [config for config in ranked if not _may_spill(bundle, config, target)] or ranked
+    safe = [config for config in offered_configs(bundle, target) if not config.needs_measuring]
+    roomy = [config for config in safe if not _may_spill(bundle, config, target)]
+    ranked = _ranked(roomy or safe, bundle, target)
     single = next((config for config in ranked if not config.has_second_launch), ranked[0])
     best, plain = (estimate_us(bundle, config, target) for config in (ranked[0], single))
     return ranked[0] if best < _WORTH_A_LAUNCH * plain else single
@@ -72,8 +73,11 @@ def _may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
 
 
 def ranked_configs(bundle: Bundle, target: Target) -> list[Config]:
-    configs = dict.fromkeys(offered_configs(bundle, target))
-    return sorted(configs, key=lambda config: estimate_us(bundle, config, target))
+    return _ranked(offered_configs(bundle, target), bundle, target)
+
+
+def _ranked(configs: Iterable[Config], bundle: Bundle, target: Target) -> list[Config]:
+    return sorted(dict.fromkeys(configs), key=lambda config: estimate_us(bundle, config, target))
 
 
 def offered_configs(bundle: Bundle, target: Target) -> Iterator[Config]:
@@ -174,7 +178,7 @@ def _contraction(bundle: Bundle, target: Target) -> Iterator[Config]:
             if split == 1 or can_split:
                 split = ceil_div(steps, ceil_div(steps, split))
                 config = Config(template, rows, columns, depth, warps, stages, split, **knobs)
-                yield from [config, replace(config, counted=split > 1)]
+                yield from [config, replace(config, counted=True)] if split > 1 else [config]
     if sizes[0].rows <= _MOST_VECTORS and not (first.swept or first.inner or first.addend or gated):
         for (elements, warps), columns in itertools.product(space.streaming_tiles[-2:], (2, 8, 32)):
             depth = fit(elements // columns, math.prod(node.depth))

@@ -1,7 +1,7 @@
 """A rough model of a launch's time. It ranks configs, and the tuner measures the first few."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -122,7 +122,7 @@ def _contraction(group: Group, config: Config, target: Target) -> _Work:
     held = rows * columns * len(group.contractions)
     added = ceil_div(math.prod(group.addend.depth), config.depth) if group.addend else 0
     steps = ceil_div(size.steps(config.depth) + added, config.split)
-    staged = staged_bytes(group, replace(config, rows=rows, columns=columns))
+    staged = staged_bytes(group, Config(config.template, rows, columns, config.depth))
     multiplying = _multiplying_us(2 * held * config.depth, node, config, target)
     loading = _loading_us(staged, target)
     step = _BARRIER_US + max(multiplying, loading) + 0.3 * min(multiplying, loading)

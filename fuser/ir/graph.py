@@ -48,7 +48,7 @@ class Graph:
         """A graph with `rule(node)` for each node. The rule sees operands already rewritten."""
         new: dict[Node, Node] = {}
         for node in self:
-            new[node] = with_operands(node, [new[operand] for operand in node.operands])
+            new[node] = with_operands(node, map(new.__getitem__, node.operands))
             if only is None or node in only:
                 with originating(node.origin):
                     new[node] = rule(new[node])
@@ -75,5 +75,5 @@ def upstream(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fal
             seen.add(node)
             stack.append((node, True))
             if not stop(node):
-                stack.extend((operand, False) for operand in reversed(node.operands))
+                stack += [(operand, False) for operand in node.operands[::-1]]
     return order

@@ -6,6 +6,7 @@ Frontends and passes make nodes through `fuser.ir.ops`, which keeps the rules th
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -75,7 +76,12 @@ class Node:
     @property
     def attributes(self) -> dict[str, Any]:
         """The fields particular to this kind of node."""
-        return {f.name: getattr(self, f.name) for f in fields(self)[len(fields(Node)) :]}
+        return {name: getattr(self, name) for name in self._own_fields()}
+
+    @classmethod
+    @functools.cache
+    def _own_fields(cls) -> list[str]:
+        return [each.name for each in fields(cls)[len(fields(Node)) :]]
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.origin.op} {list(self.shape)} {self.dtype}>"
