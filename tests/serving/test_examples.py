@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from examples import lora, tensor_parallel, threads
+from examples import cuda_graph, lora, new_shapes, tensor_parallel, threads
 
 
 def assert_close_to_pytorch(printed):
@@ -12,8 +12,11 @@ def assert_close_to_pytorch(printed):
     assert errors and max(map(float, errors)) < 1e-4
 
 
-def test_threads(capsys):
-    threads.main()
+@pytest.mark.parametrize(
+    "example", [threads, new_shapes, pytest.param(cuda_graph, marks=pytest.mark.gpu)]
+)
+def test_it_agrees_with_pytorch(example, capsys):
+    example.main()
     assert_close_to_pytorch(capsys.readouterr().out)
 
 
