@@ -20,9 +20,7 @@ def main() -> None:
         x, start = torch.randn(2, length, 64, device=device), time.perf_counter()
         result = fast(x).cpu()
         seconds, error = time.perf_counter() - start, (result - model(x).cpu()).abs().max()
-        print(
-            f"length {length:>3}: {seconds:.2f} s; differs from PyTorch by {error:.1e}"
-        )
+        print(f"length {length:>3}: {seconds:.2f} s; differs from PyTorch by {error:.1e}")
 
 
 if __name__ == "__main__":

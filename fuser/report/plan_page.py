@@ -1,5 +1,6 @@
 """A plan as one page: a drawing of its data flow, and beside it all that is known of a group."""
 
+import re
 import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 from pygments.token import Token
 
-from fuser.ir.nodes import Weight, short_name
+from fuser.ir.nodes import Origin, Weight, short_name
 from fuser.ir.printer import format_type
 from fuser.report.drawing import draw
 from fuser.report.flow import Result, Vertex, data_flow, stops
@@ -21,6 +22,7 @@ from fuser.runtime.schedule import Fallback, Generated, Schedule, Step
 
 # A box's size, as `plan.css` sets its text.
 _LINE_HEIGHT, _PADDING, _LINE_CHARACTERS, _MOST_OP_LINES = 17, 10, 33, 3
+_FOLDERS = re.compile(r"^.*/(?=.*:\d+:\d+$)")
 _COLOURED = Token.Keyword, Token.Comment, Token.Literal, Token.Name.Function, Token.Name.Decorator
 
 
@@ -80,8 +82,10 @@ def _caption(step: Step, group: dict[str, Any]) -> Caption:
 
 def _details(flow: nx.DiGraph, step: Step) -> dict[str, Any]:
     inputs = dict.fromkeys(node for group in step.bundle for node in group.inputs)
+    origins = (origin for group in step.bundle for origin in group.origins)
     return {
-        "origins": dict.fromkeys(origin for group in step.bundle for origin in group.origins),
+        # A program is one file, whose folders would fill the narrow column again for each op.
+        "origins": dict.fromkeys(Origin(o.op, _FOLDERS.sub("", o.place)) for o in origins),
         "weights": [node for node in inputs if isinstance(node, Weight)],
         "stops": stops(flow, step),
         "is_returned": any(isinstance(reader, Result) for reader in flow.succ[step]),

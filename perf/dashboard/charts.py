@@ -154,7 +154,8 @@ def _mark(axes: Axes, series: Series, x: float, y: float, **bar: Any) -> None:
 def _plain_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
     steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 10 else None
-    axis.set_major_locator(ticker.LogLocator(subs=steps) if steps else ticker.MaxNLocator(6))
+    even = ticker.MaxNLocator(10, steps=(1, 2, 5, 10))  # so that a speed-up of 1 has a tick
+    axis.set_major_locator(ticker.LogLocator(subs=steps) if steps else even)
     axis.set_major_formatter("{x:,g}")
     axis.set_minor_locator(ticker.NullLocator())
 

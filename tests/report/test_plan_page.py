@@ -138,6 +138,7 @@ def test_the_name_of_a_programs_file_stays_text(opened, tmp_path):
     )
     page = opened(fuser.explain(path).to_html(), "#pointwise_0")
     expect(page.locator(".ops")).to_contain_text("<img src=x onerror=alert(1)>\ufffd.mlir:2")
+    expect(page.locator(".ops")).not_to_contain_text(str(tmp_path))
     assert page.locator("img").count() == 0
 
 
