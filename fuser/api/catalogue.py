@@ -1,5 +1,6 @@
 """The plans that have been made for a model. It holds none of the model's weights."""
 
+from collections import deque
 from collections.abc import Hashable
 
 from fuser.api.resizer import Resizer
@@ -8,6 +9,9 @@ from fuser.runtime.schedule import Schedule
 
 # Past these, the least recently used goes. A resized plan is cheap to make again.
 MOST_COMPILED, MOST_RESIZED = 256, 32
+# A size that is asked for again after its plan has gone is in steady use, as in generating text.
+MOST_RECURRING = 512
+_MOST_REMEMBERED = 4096
 
 # What of a call decides its plan, and the description of the model's state.
 Key = tuple[Hashable, Hashable]
@@ -19,14 +23,17 @@ class Catalogue:
     def __init__(self) -> None:
         self._compiled: dict[Key, Specialisation] = {}
         self._resized: dict[Key, Specialisation] = {}
+        self.recurring: dict[Key, Specialisation] = {}
+        # The hashes of the resized plans that have gone: a key would keep a model's state alive.
+        self._gone: deque[int] = deque(maxlen=_MOST_REMEMBERED)
         self._resizers: dict[Key, tuple[Key, Resizer]] = {}
 
     @property
     def plans(self) -> dict[Key, Specialisation]:
-        return self._compiled | self._resized
+        return self._compiled | self.recurring | self._resized
 
     def plan(self, key: Key) -> Specialisation | None:
-        for table in (self._compiled, self._resized):
+        for table in (self._compiled, self._resized, self.recurring):
             if key in table:
                 table[key] = table.pop(key)
                 return table[key]
@@ -51,10 +58,12 @@ class Catalogue:
         self._resizers.setdefault(family, (first, resizer))
 
     def add_resized(self, key: Key, made: Specialisation) -> None:
-        self._resized[key] = made
-        _trim(self._resized, MOST_RESIZED)
+        (self.recurring if hash(key) in self._gone else self._resized)[key] = made
+        gone = _trim(self._resized, MOST_RESIZED) + _trim(self.recurring, MOST_RECURRING)
+        self._gone += map(hash, gone)
 
 
-def _trim(table: dict[Key, Specialisation], most: int) -> None:
-    for key in list(table)[:-most]:
+def _trim(table: dict[Key, Specialisation], most: int) -> list[Key]:
+    for key in (oldest := list(table)[:-most]):
         del table[key]
+    return oldest

@@ -25,8 +25,9 @@ from fuser.errors import FuserError
 from fuser.report.plan import Plan
 from fuser.runtime.backend import Backend
 
-# Past this, the least recently used plan loses its recorded graph and its hold on the weights.
-MOST_BOUND = 32
+# Past this, the least recently used plan loses its recorded graph and its hold on the weights,
+# unless the catalogue has found it to recur.
+MOST_BOUND = 40
 
 # Plans are made one at a time: tuning needs the device to itself.
 _compiling = threading.RLock()
@@ -147,7 +148,8 @@ class Dispatcher(Unwatched):
         return Bound(made, watch, self._snapshot, self._seats[made.backend.device].workspace)
 
     def _trim(self) -> None:
-        self._release(sorted(self._bound, key=lambda k: -self._bound[k].last_used)[MOST_BOUND:])
+        others = self._bound.keys() - self._catalogue.recurring.keys()
+        self._release(sorted(others, key=lambda k: -self._bound[k].last_used)[MOST_BOUND:])
         self._states.forget_all_but({state for _, state in (*self._catalogue.plans, *self._bound)})
 
     def _release(self, keys: Sequence[Key]) -> None:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from fuser.frontends.fallbacks import leaves
 from fuser.frontends.saved.container import require
 from fuser.frontends.saved.schema import Tuning
-from fuser.fusion.candidates import offered_configs
+from fuser.fusion.candidates import is_like_any, offered_configs
 from fuser.fusion.choices import Choices
 from fuser.fusion.large_tiles import specialised_configs
 from fuser.fusion.siblings import Bundle
@@ -97,12 +97,5 @@ def _require_well_formed(config: Config) -> None:
 
 
 def _suits(config: Config, bundle: Bundle, target: Target) -> bool:
-    """Its tile may come from another size, and so need not be one of those offered."""
-    height, width = bundle[0].block or (1, 2 if config.template == "chain" else 1)
-
-    def form(each: Config) -> object:
-        """With the sides of the tile that a reduction in the epilogue, or a chain, must span."""
-        return each.template, each.library, height > 1 and each.rows, width > 1 and each.columns
-
     offers = (offered_configs, library_configs, specialised_configs)
-    return form(config) in (form(each) for offer in offers for each in offer(bundle, target))
+    return is_like_any(config, (each for offer in offers for each in offer(bundle, target)), bundle)

@@ -101,6 +101,21 @@ def offered_configs(bundle: Bundle, target: Target) -> Iterator[Config]:
     return configs
 
 
+def is_like_any(config: Config, offered: Iterable[Config], bundle: Bundle) -> bool:
+    """Whether a config that may come from another size can compute the bundle, as those can."""
+    first = bundle[0]
+    height, width = first.block or (1, 2 if config.template == "chain" else 1)
+
+    def form(each: Config) -> object:
+        """With the sides of the tile that a reduction in the epilogue, or a chain, must span."""
+        return each.template, each.library, height > 1 and each.rows, width > 1 and each.columns
+
+    if form(config) not in map(form, offered):
+        return False
+    is_grouped = config.template in ("group_norm", "normalise")
+    return not is_grouped or config.columns >= Grouped.of(first).width.size
+
+
 def _streaming(template: str, rows: int, columns: int, target: Target) -> Iterator[Config]:
     for elements, warps in target.space.streaming_tiles:
         for width in (elements, 128, 64, 32):

@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import gc
 import json
 import tempfile
 import threading
@@ -16,6 +15,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from fuser.codegen.kernels import Kernel
+from fuser.collector import collector_paused
 from fuser.errors import FuserError
 from fuser.runtime.backend import Action, Backend, LibraryCall
 from fuser.runtime.compiler import Compiler, job_for
@@ -123,7 +123,8 @@ def record_graph(launches: Sequence[Action]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     stream = _recording_stream(torch.cuda.current_device())
     memory = _own_workspaces() if allocates else nullcontext()
-    with _recording, _collector_paused(), memory, torch.cuda.stream(stream):
+    # Freeing an old graph or module in the middle of a capture would invalidate the capture.
+    with _recording, collector_paused(), memory, torch.cuda.stream(stream):
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             for launch in launches:
@@ -156,18 +157,6 @@ def _own_workspaces() -> Iterator[None]:
 def _recording_stream(device: int) -> torch.cuda.Stream:
     """Streams come round from a small pool, so a new one each time would soon be a caller's."""
     return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Freeing an old graph or module in the middle of a capture would invalidate the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Replay:

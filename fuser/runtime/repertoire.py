@@ -9,7 +9,7 @@ from typing import Any
 
 from fuser.codegen.kernels import Kernel, draft
 from fuser.codegen.literals import Text, lifts_for
-from fuser.fusion.candidates import untuned_config
+from fuser.fusion.candidates import is_like_any, offered_configs, untuned_config
 from fuser.fusion.cost import estimate_us
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import Node, View
@@ -83,7 +83,11 @@ class Repertoire:
 
     def _nearest(self, site: Hashable, bundle: Bundle) -> list[_Form]:
         work = _work(bundle)
-        return sorted(self._forms.get(site, ()), key=lambda form: abs(math.log(form.work / work)))
+        forms = (form for form in self._forms.get(site, ()) if self._can_take(bundle, form.config))
+        return sorted(forms, key=lambda form: abs(math.log(form.work / work)))
+
+    def _can_take(self, bundle: Bundle, config: Config) -> bool:
+        return is_like_any(config, offered_configs(bundle, self._target), bundle)
 
     def _fits(self, site: Hashable, bundle: Bundle) -> Iterator[Generated]:
         for form in self._nearest(site, bundle):
@@ -104,6 +108,7 @@ class Repertoire:
     def _generalised(self, site: Hashable, bundle: Bundle, config: Config) -> Generated:
         """What differs between this bundle and the site's at other sizes becomes an argument."""
         others = [example[site].bundle for example in self._examples if site in example]
+        others = [other for other in others if self._can_take(other, config)]
         config = replace(config, varying=(), lifted=())
         sizes = [draft(each, config, self._target)[1] for each in (bundle, *others)]
         varying = {name for name, _ in set.union(*sizes) - set.intersection(*sizes)}
@@ -127,11 +132,12 @@ def _estimate_us(schedule: Schedule) -> float:
 
 
 def _sites(schedule: Schedule) -> Iterator[tuple[Hashable, Generated]]:
-    """Steps of one site take the same templates and tiles, whatever their sizes."""
+    """Steps of one site compute the same ops, whatever their sizes."""
     seen: Counter[Hashable] = Counter()
     for step in schedule.generated:
         kind: Any = tuple(
             (
+                type(group.anchor),
                 group.block,
                 bool(group.contractions) and group.contractions[0].uses_tensor_cores,
                 *(_role(node) for node in group.nodes if node.operands and type(node) is not View),

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from fuser.codegen.kernels import Kernel, Rendering, bundle_signature, render
+from fuser.collector import collector_paused
 from fuser.fusion.candidates import untuned_config
 from fuser.fusion.chains import join_chains
 from fuser.fusion.choices import USUAL, Choices
@@ -130,6 +131,7 @@ class Schedule:
         return replace(self, steps=tuple(steps))
 
 
+@collector_paused()
 def make_schedule(
     graph: Graph,
     target: Target,

@@ -52,6 +52,22 @@ def test_many_lengths_leave_no_more_behind_than_a_few(monkeypatch):
     assert left_after(range(2, 42)) == left_after(range(42, 72))
 
 
+def test_sizes_that_come_round_again_are_kept_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(dispatcher, "MOST_BOUND", 3)
+    monkeypatch.setattr(catalogue, "MOST_RESIZED", 2)
+    monkeypatch.setattr(catalogue, "MOST_RECURRING", 10)
+    fast = fuser.compile(torch.neg)
+
+    def executables(sizes):
+        return [fast._dispatcher.prepared(((torch.empty(n),), {}), None).executable for n in sizes]
+
+    rounds = [executables(range(2, 12)) for _ in range(4)]
+    assert rounds[0] != rounds[1] and rounds[2] == rounds[3]
+    for _ in range(2):
+        executables(range(20, 40))
+    assert len(plans(fast)) == 3 + 10
+
+
 def test_frozen_plans_share_what_freezing_derived_until_a_refresh():
     model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16)).eval()
     fast = fuser.compile(model, freeze=True)

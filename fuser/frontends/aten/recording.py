@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fuser.collector import collector_paused
 from fuser.errors import FuserError
 from fuser.frontends.aten.importer import ExampleOf, Importer, traced_example
 from fuser.frontends.aten.memory import Storage, Value, dense_strides
@@ -61,6 +62,7 @@ class Recording:
         """The tensors that it was traced on."""
         return [traced_example(node) for node, s in self.sources.items() if isinstance(s, str)]
 
+    @collector_paused()
     def imported(
         self, weights: Mapping[str, Tensor], example_of: ExampleOf = traced_example
     ) -> Capture:
