@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuser.backend.steps import Kind, Step, storage_of, tensors_in
 from fuser.frontends.aten.calls import may_write, overwritten
+from fuser.frontends.aten.strided import STRIDED
 from fuser.frontends.aten.table import named_arguments
 
 READS_VALUES = "it turns a tensor's values into a shape or a Python number"
@@ -51,6 +52,8 @@ class Observer(TorchDispatchMode):
             return READS_VALUES
         if Tag.inplace_view in op.tags and _is_among(args[0], self.operands):
             return "it changes a tensor's shape in place"
+        if str(op.overloadpacket) in STRIDED and _is_among(args[0], self.operands):
+            return "it depends on where a tensor lies in memory"
         # Outside the plans, random ops keep eager's order, and `backward()` need not repeat them.
         if Tag.nondeterministic_seeded in op.tags and _draws(named_arguments(op, args, kwargs)):
             return "it draws random numbers"

@@ -30,7 +30,7 @@ class _View(NamedTuple):
     def of(self, memory: Tensor) -> Tensor:
         memory = memory.detach() if self.is_detached else memory
         memory = memory if memory.dtype == self.dtype else memory.view(self.dtype)
-        return memory.as_strided(self.shape, self.strides, self.offset // self.dtype.itemsize)
+        return memory[self.offset // self.dtype.itemsize :].as_strided(self.shape, self.strides)
 
 
 @dataclass(frozen=True)

@@ -148,3 +148,13 @@ def test_an_argument_may_be_a_view_of_a_buffer():
     model = Counter()
     assert compiled(model)(model.counts[1:3]).tolist() == [4, 6]
     assert model.counts.tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("offset", [None, 1, 13])
+def test_as_strided_reads_the_memory_around_an_input(offset, device):
+    def window(x):
+        return x.as_strided((2, 2), (1, 9), offset).sin()
+
+    fast, whole = compiled(window), torch.randn(5, 8, device=device)
+    for row in range(3):
+        torch.testing.assert_close(fast(whole[row, ::2]), window(whole[row, ::2]))

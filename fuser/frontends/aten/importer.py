@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,12 +21,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
+from fuser.frontends.aten.assertions import ASSERTIONS, Assertions
 from fuser.frontends.aten.calls import Autocast, Call, leaves, may_write
 from fuser.frontends.aten.isolation import isolated
-from fuser.frontends.aten.memory import Value, read_view, shares_storage
+from fuser.frontends.aten.memory import Storage, Value, read_view, shares_storage
+from fuser.frontends.aten.strided import STRIDED, strided_result
 from fuser.frontends.aten.table import Unsupported, lower, lowering_of, named_arguments
 from fuser.ir import ops
-from fuser.ir.nodes import Node, Origin, originating
+from fuser.ir.nodes import Input, Node, Origin, originating
 from fuser.ir.scalar import DTYPES, FLOATS
 
 Examples = Sequence[Tensor | None]
@@ -49,8 +51,15 @@ class Importer:
     example_of: ExampleOf = traced_example
     # The ops whose decompositions are being imported. Inside one, nothing is left to PyTorch.
     decomposing: tuple[OpOverload, ...] = ()
+    _arguments: set[Storage] = field(default_factory=set)
+    _assertions: Assertions = field(default_factory=Assertions)
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    def run(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
+        """What `module` returns for `inputs`, and then what its assertions need to be computed."""
+        self._arguments.update(x.storage for x in inputs if isinstance(x.read(), Input))
+        return [*self._run(module, inputs), *self._assertions.results(self.device)]
+
+    def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         """What `module` returns for `inputs`, with a `Value` for each tensor."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         needed = _needed_nodes(module.graph)
@@ -70,6 +79,8 @@ class Importer:
                 values[node] = self.example_of(node)
             elif node.target is operator.getitem:
                 values[node] = args[0][args[1]]
+            elif node.target in ASSERTIONS:
+                self._assertions.add(self.place_of(node), *args, **kwargs)
             else:
                 values[node] = self._placed(node, args, kwargs, needed)
 
@@ -92,13 +103,13 @@ class Importer:
     def _step(self, node: fx.Node, args: Any, kwargs: Any, needed: set[fx.Node]) -> Any:
         op = node.target
         if op is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self.run(args[1], args[2:])
+            return self._run(args[1], args[2:])
         if op is torch.ops.higher_order.wrap_with_autocast:
             device, dtype, enabled, _, body, *operands = args
             state = {d: t for d, t in self.autocast.items() if d != device}
             if enabled:
                 state[device] = dtype or torch.get_autocast_dtype(device)
-            return replace(self, autocast=state).run(body, operands)
+            return replace(self, autocast=state)._run(body, operands)
         if not isinstance(op, OpOverload):
             raise FuserError(
                 f"fuser cannot compile {getattr(op, '__name__', op)}",
@@ -132,6 +143,9 @@ class Importer:
 
     def _nodes(self, call: Call, examples: Examples) -> Results:
         """The results, then the new values of what the call changes."""
+        is_strided = call.name in STRIDED and not (call.changed or self.decomposing)
+        if is_strided and (node := strided_result(call, self._arguments)):
+            return [node]
         changed = [value.example for value in call.changed]
         if changed and len(changed) == len(examples) and call.out_of_place():
             # An `out` argument may be resized, so the result is the better example.
@@ -177,8 +191,9 @@ class Importer:
         with torch.no_grad(), isolated():
             module = make_fx(call.as_function(decomposition), tracing_mode="fake")(*examples)
         # Autocast has left its casts in the trace.
-        inner = Importer(self.device, {}, self.place_of, decomposing=(*self.decomposing, call.op))
-        results = inner.run(module, [Value(v.read(), v.example) for v in call.operands])
+        decomposing = (*self.decomposing, call.op)
+        inner = replace(self, autocast={}, example_of=traced_example, decomposing=decomposing)
+        results = inner._run(module, [Value(v.read(), v.example) for v in call.operands])
         return [value.read() if isinstance(value, Value) else None for value in results]
 
 
@@ -192,11 +207,11 @@ def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
 
 
 def _needed_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """The output, what changes a tensor in place, and whatever those depend on."""
+    """The output, assertions, what changes a tensor in place, and whatever those depend on."""
     needed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if isinstance(node.target, OpOverload):
-            has_effect = may_write(node.target)
+            has_effect = may_write(node.target) or node.target in ASSERTIONS
         else:
             has_effect = isinstance(node.target, torch._ops.HigherOrderOperator)
         if has_effect or node.op == "output" or not needed.isdisjoint(node.users):

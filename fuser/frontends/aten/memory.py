@@ -47,6 +47,10 @@ class Layout:
             span += (self.shape[axis] - 1) * self.strides[axis]
         return False
 
+    def holds(self, view: Layout) -> bool:
+        """Whether each element of `view` is surely one of these."""
+        return 0 in view.shape or not (self.interleaves or self.locate(view.address)[1])
+
     def locate(self, address: Index) -> tuple[Point, Mask]:
         """The element at `address`, and the condition that there is one."""
         if self.interleaves:

@@ -22,7 +22,6 @@ def accumulate(total: torch.Tensor, x: torch.Tensor) -> None:
         lambda x: torch.logaddexp(x, x * 2),
         lambda x: torch.hstack(x.tensor_split(3)[:1] * 2),
         lambda x: x.clone().xlogy_(x.abs()),
-        lambda x: x.as_strided((2, 2), (3, 1), 1) + 1,
     ],
 )
 def test_decomposed(fn):

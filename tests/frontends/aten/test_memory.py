@@ -10,7 +10,7 @@ from torch import nn
 
 from fuser.errors import FuserError
 from fuser.frontends.aten import capture
-from tests.frontends.aten.checking import assert_same, fallbacks, run
+from tests.frontends.aten.checking import assert_same, check, fallbacks, run
 
 VIEWS = {
     "transpose": lambda x: x.transpose(0, -1),
@@ -220,3 +220,38 @@ def test_an_op_with_nothing_to_do_returns_its_input_only_where_eager_does(idle):
     ours = torch.randn(2, 3, 4, 4)
     theirs = ours.clone()
     assert_same((run(capture(function, (ours,), {}), ours), ours), (function(theirs), theirs))
+
+
+def written_through_a_window(x):
+    y = x.sin()
+    y[1].as_strided((2, 2), (1, 7)).mul_(2)
+    return y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[1].as_strided((2, 2), (1, 7)) + 1,
+        lambda x: x.sin()[1].as_strided((2, 2), (1, 13), 2) + 1,
+        lambda x: x.sin()[1].as_strided_((2, 2), (1, 7)) + 1,
+        lambda x: torch.as_strided_copy(x.sin()[1:], (2, 2), (1, 3), 8),
+        lambda x: torch.as_strided_scatter(x.sin()[1:], x[:2, :2], (2, 2), (1, 3), 8),
+        written_through_a_window,
+    ],
+)
+def test_as_strided_sees_the_whole_of_a_tensors_memory(fn):
+    check(fn, torch.randn(6, 6)[2:])
+
+
+@pytest.mark.parametrize(
+    ("x", "offset", "message"),
+    [
+        (torch.ones(6, 6)[2:], 13, "storage_offset"),
+        (torch.ones(6, 6)[:, ::2], None, "outside its tensor"),
+        (torch.ones(6, 6)[0], None, "outside its tensor"),
+        (torch.ones(6, 6, dtype=torch.complex64)[0], None, "outside its tensor"),
+    ],
+)
+def test_as_strided_is_refused_the_memory_that_a_plan_lacks(x, offset, message):
+    with pytest.raises(FuserError, match=message):
+        capture(lambda x: x.as_strided((2, 2), (1, 7), offset) + 1, (x,), {})
