@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from fuser.backend.inputs import Inputs
 from fuser.backend.kinds import READS_VALUES, Observer, devices_of, kind_of
 from fuser.backend.steps import Kind, Modes, Step, steps_in, storage_of, tensors_in
+from fuser.ir.scalar import INTEGERS
 
 # Each step keeps the modes that it ran under, so these need not be steps themselves.
 _MODE_CHANGES = (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
@@ -77,7 +78,11 @@ class Survey:
             layout = real.shape, real.stride(), real.storage_offset()
             with self._fake_mode:
                 memory = torch.empty(size, dtype=real.dtype, device=real.device)
-                return memory.requires_grad_(real.requires_grad).clone().as_strided(*layout)
+                fake: Any = memory.requires_grad_(real.requires_grad).clone().as_strided(*layout)
+            # Dynamo knows such a value too, so its graph may use it as an index or an axis.
+            if real.is_cpu and not real.ndim and real.dtype in INTEGERS:
+                fake.item_memo = real.item()
+            return fake
 
     def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))

@@ -163,6 +163,7 @@ BETWEEN_PLANS = {
     "custom op": custom_op,
     "t_": reshaped_in_place,
     "assert": asserting,
+    "as_strided": lambda x: x.sin().as_strided((2, 2), (1, 7), 3).exp(),
     "random": random_ops,
 }
 
@@ -182,6 +183,23 @@ def test_a_shape_that_depends_on_values_may_change_from_call_to_call():
     for count in (3, 1, 0, 5, 4):
         x = torch.where(torch.arange(6) < count, 1.0, -1.0)
         torch.testing.assert_close(fast(x), BETWEEN_PLANS["mask"](x), **CLOSE)
+
+
+def replaced_row(x, step):
+    y = x.sin()
+    y[step] = 2
+    y[:, step].add_(x[:, 0])
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, step: x.sin() * x[step, step], replaced_row, lambda x, step: x.sin().sum(step % 2)],
+)
+def test_a_scalar_on_the_cpu_may_be_an_index_or_an_axis(function, device):
+    fast, x = compiled(function), torch.randn(4, 4, device=device)
+    for step in torch.tensor([1, 2, -1]):
+        torch.testing.assert_close(fast(x, step), function(x, step), **CLOSE)
 
 
 def test_wrappers_that_change_no_value_do_not_split_a_graph(runs):
