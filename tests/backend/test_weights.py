@@ -1,3 +1,4 @@
+import copy
 import gc
 
 import pytest
@@ -45,6 +46,38 @@ def test_repeated_blocks_compile_once_and_are_bound_once_each(device, captures, 
             torch.testing.assert_close(compiled_model(x), model(x), **CLOSE)
     # One for the first graph, and two for Dynamo's second, whose size is symbolic.
     assert (len(captures), len(bindings)) == (3, 4 * 4)
+
+
+class Joined(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.join, self.parts = join, nn.ParameterList(torch.randn(2, 4, 4).unbind())
+
+    def forward(self, x):
+        return x @ self.join(*self.parts)
+
+
+@pytest.mark.parametrize(
+    "join",
+    [lambda a, b: torch.cat([a, b], 1), lambda a, b: torch.Tensor(a) + b],
+    ids=["in a list", "wrapped"],
+)
+def test_modules_that_share_a_plan_read_their_own_weights_however_they_pass_them(join, captures):
+    x = torch.randn(3, 4)
+    for model in (Joined(join), Joined(join)):
+        torch.testing.assert_close(compiled(model)(x), model(x), **CLOSE)
+    assert len(captures) == 1
+
+
+def test_a_compiled_optimiser_follows_eagers():
+    models = [nn.Linear(4, 4, bias=False)]
+    models.append(copy.deepcopy(models[0]))
+    eager, fast = (torch.optim.AdamW(m.parameters(), 0.1, foreach=True).step for m in models)
+    for x in torch.randn(2, 4):
+        for model, step in zip(models, (eager, compiled(fast)), strict=True):
+            model(x).square().sum().backward()
+            step()
+    torch.testing.assert_close(models[1].weight, models[0].weight, **CLOSE)
 
 
 def test_a_deleted_models_weights_are_freed_and_its_plan_is_kept(captures, unguarded):

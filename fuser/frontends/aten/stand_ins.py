@@ -1,5 +1,6 @@
 """What a model is traced on in place of its own tensors, and the way back to those."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,7 +55,11 @@ class StandIns(TorchFunctionMode):
 
     def original(self, stand_in: Tensor) -> Tensor:
         """The model's own tensor, for what export was given in its place."""
-        return self._originals.get(id(stand_in), (None, stand_in))[1]
+        if id(stand_in) in self._originals:
+            return self._originals[id(stand_in)][1]
+        # Export makes its own alias of a parameter that it meets first, as in `torch.Tensor(p)`.
+        own = (tensor for _, tensor in self._originals.values() if _is_same(tensor, stand_in))
+        return stand_in if id(stand_in) in self._paths else next(own, stand_in)
 
     def any_changed(self) -> bool:
         """Whether the model has changed one of its `buffers` in place."""
@@ -88,9 +93,13 @@ class StandIns(TorchFunctionMode):
 
     def seen(self, value: Any) -> Any:
         """What the trace has in place of `value`."""
-        if type(value) in (tuple, list):
-            return type(value)(map(self.seen, value))
-        if type(value) is dict:
+        if isinstance(value, list):  # fx has lists and dicts of its own
+            return list(map(self.seen, value))
+        if isinstance(value, tuple) and not isinstance(value, torch.Size):
+            return tuple(map(self.seen, value))
+        if isinstance(value, slice):
+            return slice(*self.seen((value.start, value.stop, value.step)))
+        if isinstance(value, dict):
             return {key: self.seen(item) for key, item in value.items()}
         if not isinstance(value, Tensor):
             return value
@@ -121,10 +130,14 @@ class StandIns(TorchFunctionMode):
         return torch.ops.aten.alias.default(constant)
 
 
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    forms = ((t.shape, t.stride(), t.storage_offset(), t.dtype) for t in (a, b))
+    return shares_storage(a, b) and operator.eq(*forms)
+
+
 def _require_same_memory(old: Tensor, new: Tensor) -> None:
     """`x.data += y` assigns too, and changes nothing by that."""
-    forms = [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in (old, new)]
-    if not shares_storage(old, new) or forms[0] != forms[1]:
+    if not _is_same(old, new):
         raise FuserError(
             "the model gives a tensor other memory, by assigning to its `data`",
             remedy="Change it in place, with `x.data.copy_(new)`, or assign the attribute itself.",

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.immutable_collections import immutable_list
 from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
@@ -17,6 +18,7 @@ from fuser.frontends.aten import capture
 from fuser.ir.nodes import Constant, Contract
 from tests.frontends.aten.checking import assert_same, check, fallbacks, run
 
+LENGTH = torch.tensor(2)
 OFFSET = torch.arange(4.0)
 
 
@@ -58,6 +60,13 @@ def test_weights_are_the_models_own_tensors_by_path():
     assert captured.weights.keys() == own.keys()
     assert all(captured.weights[name] is tensor for name, tensor in own.items())
     assert len(captured.graph.weights) == 4
+
+
+@pytest.mark.parametrize("container", [immutable_list, collections.namedtuple("Pair", "a b")._make])
+def test_weights_are_found_in_any_kind_of_list_or_tuple(container):
+    model = nn.Linear(1, 3)
+    captured = check(lambda x: x * torch.cat(container([model.bias, model.bias])), torch.ones(6))
+    assert captured.weights["model.bias"] is model.bias and len(captured.weights) == 1
 
 
 def test_origins_name_the_op_and_the_module():
@@ -243,6 +252,7 @@ def test_data_dependent_control_flow_is_a_short_error(capfd):
         (lambda x: x.nonzero(), "depends on the values"),
         (lambda x: x * x.sum().item(), "Python number"),
         (lambda x: x.sum().item(), "Python number"),
+        (lambda x: x[:LENGTH] + 1, "value"),
         (lambda x: x * (OFFSET * 2).sum().item(), "Python number"),
         (torch.jit.trace(nn.ReLU(), torch.ones(3)), "TorchScript"),
         (lambda x: x @ torch.ones(5), "could not be traced"),
