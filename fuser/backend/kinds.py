@@ -21,7 +21,7 @@ READS_VALUES = "it turns a tensor's values into a shape or a Python number"
 _log = logging.getLogger(__package__)
 _functorch = torch._C._functorch
 
-_KINDS = ("cpu", "cuda")
+_DEVICES = ("cpu", "cuda")
 _SIZES = ("size", "stride", "numel", "len", "getattr", "sym_size", "sym_stride", "sym_numel")
 _LATE = ("_check", "_check_is_size", "_assert", "_assert_scalar", "_log_api_usage_once")
 _AUTOGRAD = ("grad", "backward", "requires_grad_", "retain_grad", "detach_", "register_hook")
@@ -54,6 +54,8 @@ class Observer(TorchDispatchMode):
             return "it changes a tensor's shape in place"
         if str(op.overloadpacket) in STRIDED and _is_among(args[0], self.operands):
             return "it depends on where a tensor lies in memory"
+        if op is torch.ops.aten.record_stream.default:
+            return "it acts on a tensor's own memory"
         # Outside the plans, random ops keep eager's order, and `backward()` need not repeat them.
         if Tag.nondeterministic_seeded in op.tags and _draws(named_arguments(op, args, kwargs)):
             return "it draws random numbers"
@@ -92,7 +94,8 @@ def _why_eager(step: Step, operands: Sequence[Tensor], results: Sequence[Tensor]
         return "it is inside a torch.func transform"
     if not all(map(_is_plain, tensors)):
         return "it has a tensor that is sparse, nested or of a subclass"
-    if len(devices := devices_of(tensors)) > 1 or any(d.type not in _KINDS for d in devices):
+    devices = devices_of(operands) | {tensor.device for tensor in results}
+    if len(devices) > 1 or any(device.type not in _DEVICES for device in devices):
         return "it is not on a single CPU or GPU"
     new_leaves = (t for t in results if t.requires_grad and t.is_leaf and not t._is_view())
     if step.name in _AUTOGRAD or any(not _is_among(t, operands) for t in new_leaves):

@@ -25,17 +25,31 @@ def program_of(survey: Survey, options: Options) -> Callable[..., Any]:
     return _Program(survey, options).function
 
 
+def _work_for_the_cpu(survey: Survey) -> set[Step]:
+    """What PyTorch does beside a GPU's work: the interpreter is only for checking.
+
+    A GPU's plan takes on the arithmetic of CPU scalars only if it would not have to send them back.
+    """
+    on_cpu = {s for s in survey.steps if s.kind is Kind.FUSED and s.device in (None, _CPU)}
+    in_pytorch = [
+        *(s for s in survey.steps if s.kind in (Kind.EAGER, Kind.LATE)),
+        *(s for s in on_cpu if s.device or s.writes or not all(x.is_tensor for x in s.operands)),
+    ]
+    through = on_cpu.union(s for s in survey.steps if s.kind is not Kind.FUSED)
+    return on_cpu & _upstream([*in_pytorch, *steps_in(survey.results)], through)
+
+
 def _runs(survey: Survey) -> Iterator[list[Step] | Step]:
     """The runs of steps that one plan can serve, and between them each step that none can."""
     returned = {id(step.example) for step in steps_in(survey.results) if step.is_tensor}
     has_gpu = any(step.device and step.device.type == "cuda" for step in survey.steps)
+    for_the_cpu = _work_for_the_cpu(survey) if has_gpu else set()
     run: list[Step] = []
     device: torch.device | None = None
     exposed: set[int] = set()
     for step in survey.steps:
         is_fused = step.kind is Kind.FUSED
-        # Beside a GPU's work, the CPU's is done by PyTorch: the interpreter is only for checking.
-        is_eager = step.kind is Kind.EAGER or (is_fused and has_gpu and step.device == _CPU)
+        is_eager = step.kind is Kind.EAGER or step in for_the_cpu
         moves = is_fused and device and step.device and step.device != device
         # The caller may hook a result, or differentiate by it, so autograd must see its readers.
         read = (id(x.example) for x in step.operands if x.storage not in step.writes)

@@ -228,16 +228,6 @@ def test_a_global_hook_runs_once_for_each_module():
         torch.testing.assert_close(compiled(lambda x: model(x))(x), model(x), **CLOSE)
 
 
-@pytest.mark.gpu
-def test_beside_a_gpu_the_cpus_work_is_left_to_pytorch(runs):
-    def mixed(x, step):
-        table = (torch.arange(4) * step.sqrt()).cuda()
-        return (x * table).exp().cpu() + 1
-
-    check(mixed, lambda: (torch.randn(3, 4, device="cuda"), torch.tensor(2.0)))
-    assert runs and all(plan.schedule.target.is_gpu for plan in runs)
-
-
 def test_eight_threads_get_their_own_answers():
     model, xs = mlp().requires_grad_(False), torch.randn(16, 3, 8).unbind()
     fast = compiled(model)
