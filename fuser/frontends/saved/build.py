@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from fuser.collector import collector_paused
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
 from fuser.frontends.saved import schema
@@ -87,6 +88,7 @@ class Build:
         with refusing_damage(self.path):
             return tuple(map(built, plan.args)), {k: built(v) for k, v in plan.kwargs.items()}
 
+    @collector_paused()
     def capture(self, number: int, call: Signature) -> Capture:
         """A graph is read only when it is called for, as a build may have hundreds."""
         plan, saved = self.manifest.plans[number], list(self.signatures[number].tensors)
