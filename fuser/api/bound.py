@@ -13,7 +13,7 @@ from fuser.api.specialisation import Specialisation
 from fuser.api.watch import Watch
 from fuser.errors import FuserError
 from fuser.report.plan import Plan
-from fuser.runtime.binding import memory_of, strided_copy
+from fuser.runtime.binding import loader, memory_of, strided_copy
 from fuser.runtime.executable import Executable
 from fuser.runtime.schedule import Schedule
 from fuser.runtime.workspace import Workspace
@@ -49,7 +49,7 @@ class Bound:
         device, self.weights = made.backend.device, weights_read(made, watch, snapshot)
         # A model may move a tensor to its device at each call, and then so does its plan.
         strays = {n: strided_copy(t, device) for n, t in self.weights.items() if t.device != device}
-        self._moves = [(memory_of(copy), memory_of(self.weights[n])) for n, copy in strays.items()]
+        self._moves = [(loader(_flat(copy)), _flat(self.weights[n])) for n, copy in strays.items()]
         self.weights |= strays
         self.hidden = [tensor.to(device) for tensor in made.hidden_inputs]
         schedule = made.plan.schedule
@@ -83,8 +83,8 @@ class Bound:
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The graph's outputs. Nothing outside the arena is changed."""
-        for copy, original in self._moves:
-            copy.copy_(original)
+        for load, original in self._moves:
+            load(original)
         return self.executable([*tensors, *self.hidden] if self.hidden else tensors)
 
     def returned(self, outputs: list[Tensor], tensors: Sequence[Tensor]) -> Any:
@@ -96,3 +96,7 @@ class Bound:
     def _executable(self, schedule: Schedule) -> Executable:
         backend, strides = self.made.backend, self.made.result_strides
         return Executable(schedule, backend, self.weights, strides, self._workspace, self._derived)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return memory_of(tensor) if tensor.ndim else tensor.detach()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,13 +17,15 @@ from fuser.api.sources import Call, Source
 from fuser.api.specialisation import Specialisation, Whereabouts
 from fuser.api.watch import Watch
 from fuser.errors import FuserError
-from fuser.frontends.aten.resizing import Resizable
 from fuser.frontends.aten.tracing import Axis
 from fuser.frontends.capture import Capture
 from fuser.ir.nodes import Constant
 from fuser.ir.printer import format_graph
 from fuser.runtime.repertoire import Repertoire
 from fuser.runtime.schedule import Schedule
+
+if TYPE_CHECKING:
+    from fuser.frontends.aten.resizing import Resizable
 
 _log = logging.getLogger("fuser")
 
@@ -40,7 +43,7 @@ def without_sizes(call: Call) -> Hashable:
 
 @dataclass(frozen=True)
 class _Trace:
-    resizable: Resizable
+    resizable: "Resizable"
     weights: Whereabouts
 
 
@@ -133,6 +136,8 @@ class Resizer:
         return next(filter(None, found), None)
 
     def _traced(self, source: Source, call: Call, watch: Watch) -> Capture:
+        from fuser.frontends.aten.resizing import Resizable  # with SymPy, which files do not need
+
         symbolic = set(self._free_sizes(call))
         if not (symbolic and self._traces_left):
             return source.capture(call)

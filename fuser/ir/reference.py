@@ -69,12 +69,18 @@ def evaluate_nodes(
 
 
 def index_error(suspects: Sequence[Gather]) -> FuserError:
-    """For an index that is out of range in one of `suspects`."""
-    reads = (f"{n.origin.op or 'a gather'} of shape {list(n.source.shape)}" for n in suspects)
+    """For an index that is out of range in one of `suspects`. An assertion is made of one too."""
+
+    def fault(node: Gather) -> str:
+        op = node.origin.op or "a gather"
+        if "assert" in op:
+            return f"{op} fails"
+        return f"an index is out of range in {op} of shape {list(node.source.shape)}"
+
     return FuserError(
-        f"an index is out of range in {' or '.join(dict.fromkeys(reads))}",
+        ", or ".join(dict.fromkeys(map(fault, suspects))),
         place=" or ".join(dict.fromkeys(n.origin.place for n in suspects if n.origin.place)),
-        remedy="Check the indices that the call was given, such as token ids.",
+        remedy="Check the values that the call was given, such as token ids.",
     )
 
 

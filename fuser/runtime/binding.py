@@ -66,6 +66,11 @@ def strided_copy(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     return whole.as_strided(tensor.shape, tensor.stride())
 
 
+def loader(slot: Tensor) -> Callable[[Tensor], object]:
+    """Copies a tensor into `slot`. A CPU's scalar goes by value: a copy would wait for the GPU."""
+    return slot.copy_ if slot.ndim else slot.fill_
+
+
 def memory_of(tensor: Tensor) -> Tensor:
     """Every element from a tensor's first to its last, as a vector."""
     reach = sum(

@@ -11,7 +11,7 @@ from fuser.fusion.group import Group
 from fuser.ir.index import Shape, steps
 from fuser.ir.nodes import Node, Opaque
 from fuser.runtime.backend import Action, Backend
-from fuser.runtime.binding import launches_of
+from fuser.runtime.binding import launches_of, loader
 from fuser.runtime.schedule import Fallback, Generated, Schedule, Step
 
 
@@ -32,7 +32,8 @@ class Placement:
         self.tensors = {node: self._in_arena(node) for node in schedule.graph if node in placed}
         self.tensors |= lasting
         self._actions = self.actions(enumerate(schedule.steps))
-        self._inputs = [self.tensors.get(node) for node in schedule.graph.inputs]
+        slots = map(self.tensors.get, schedule.graph.inputs)
+        self._loaders = [None if slot is None else loader(slot) for slot in slots]
         views = map(self._view, schedule.graph.outputs)
         self._results = [_copier(*pair) for pair in itertools.zip_longest(views, strides)]
 
@@ -43,9 +44,9 @@ class Placement:
         return [copy() for copy in self._results]
 
     def copy_in(self, arguments: Sequence[Tensor]) -> None:
-        for slot, argument in zip(self._inputs, arguments, strict=True):
-            if slot is not None:
-                slot.copy_(argument.detach() if argument.requires_grad else argument)
+        for load, argument in zip(self._loaders, arguments, strict=True):
+            if load:
+                load(argument.detach() if argument.requires_grad else argument)
 
     def actions(self, timed: Iterable[tuple[int, Step]]) -> list[Action]:
         def scratch(group: Group) -> Tensor:

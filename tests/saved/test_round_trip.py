@@ -56,7 +56,7 @@ import sys, torch, fuser
 fast = fuser.load("model.fuser")
 args, kwargs = torch.load("call.pt")
 torch.save([fast(*args, **kwargs).logits, fast.plan.sources()], "result.pt")
-assert not {"tests", "torch._dynamo"} & set(sys.modules)
+assert not {"tests", "torch._dynamo", "sympy"} & set(sys.modules)
 """
 
 

@@ -6,27 +6,30 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
 
 import torch
-from torch._dynamo.convert_frame import compile_lock
 from torch.fx import _symbolic_trace
 
 from fuser.errors import FuserError
 from fuser.frontends.aten.patching import patched_in_this_thread
 
-# PyTorch's tracers keep their state in globals, and Dynamo's are among them.
-tracing_lock = compile_lock
+
+def _tracing_lock() -> AbstractContextManager[object]:
+    """PyTorch's tracers keep their state in globals, and Dynamo's are among them."""
+    from torch._dynamo.convert_frame import compile_lock  # slow, and files need no tracing
+
+    return compile_lock
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
     """For `torch.export` or `make_fx`, which would otherwise trace every thread's modules."""
     with (
-        tracing_lock,
+        _tracing_lock(),
         # Without it, a `torch.compile`d function in any thread refuses to run during `make_fx`.
         mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         patched_in_this_thread(_symbolic_trace._Patcher, "patch_method", _ignore),
@@ -45,7 +48,7 @@ def quiet() -> Iterator[None]:
     pattern = SimpleNamespace(match=lambda _: threading.get_ident() in threads)
     filters, rule = warnings.filters, ("ignore", pattern, Warning, None, 0)
     with (
-        tracing_lock,
+        _tracing_lock(),
         patched_in_this_thread(logging.Logger, "handle", _ignore),
         patched_in_this_thread(sys, "stderr", io.StringIO()),
     ):

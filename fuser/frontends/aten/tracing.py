@@ -12,10 +12,6 @@ from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import Dim, ExportedProgram
 from torch.fx import config as fx_config
-from torch.fx.experimental.symbolic_shapes import (
-    GuardOnDataDependentSymNode,
-    PendingUnbackedSymbolNotFound,
-)
 from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
@@ -42,12 +38,6 @@ _NOT_THE_MODEL = (
 )
 _BACKEND = 'torch.compile(model, backend="fuser")'
 _LONGEST_CAUSE = 300
-_DATA_DEPENDENT = (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-    PendingUnbackedSymbolNotFound,
-)
 
 
 class Trace:
@@ -151,7 +141,7 @@ class Trace:
             if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
                 line = f"{frame.f_code.co_filename}:{number}"
         place = f"{path} ({line})" if path and line else path or line
-        if isinstance(error, _DATA_DEPENDENT):
+        if _is_data_dependent(error):
             return FuserError(
                 "the model's control flow or shapes depend on the values in a tensor",
                 place=place,
@@ -204,3 +194,12 @@ def _copied(argument: Any) -> Any:
             "as a KV cache.",
         )
     return build([])
+
+
+def _is_data_dependent(error: Exception) -> bool:
+    from torch.fx.experimental import symbolic_shapes  # with SymPy, which files do not need
+
+    guards = symbolic_shapes.GuardOnDataDependentSymNode
+    unbacked = symbolic_shapes.PendingUnbackedSymbolNotFound
+    fakes = DataDependentOutputException, DynamicOutputShapeException
+    return isinstance(error, (guards, unbacked, *fakes))

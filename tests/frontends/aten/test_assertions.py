@@ -16,7 +16,7 @@ class Bounded(nn.Module):
 
 
 @pytest.mark.parametrize("exported", [False, True])
-@pytest.mark.parametrize(("wrong", "told"), [(7, "x is too large"), (0, "_assert_async")])
+@pytest.mark.parametrize(("wrong", "told"), [(7, "x is too large"), (0, "_assert_async fails")])
 def test_an_assertion_that_fails_is_an_error(wrong, told, exported, device):
     model, x = nn.Sequential(Bounded()), torch.rand(6, device=device) + 1
     fast = fuser.compile(torch.export.export(model, (x,)) if exported else model)
