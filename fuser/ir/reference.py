@@ -99,7 +99,7 @@ class _Evaluator:
             case Constant():
                 return node.data.to(self.device)
             case Fill():
-                return self.scalar(node.value).expand(node.shape)
+                return self.held(self.scalar(node.value), node.dtype).expand(node.shape)
             case Iota():
                 return self.tensor(node.index.evaluate(self.grid(node))).expand(node.shape)
             case Map():

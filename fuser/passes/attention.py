@@ -10,12 +10,12 @@ import networkx as nx
 import torch
 
 from fuser.ir import ops
-from fuser.ir.graph import Graph, upstream
+from fuser.ir.graph import Graph
 from fuser.ir.index import Index, Point, Shape, axes, axis_name, compose
 from fuser.ir.matching import Element, reduced_element
-from fuser.ir.nodes import Attention, Contract, Input, Map, Node, Opaque, Reduce, Step, Weight
-from fuser.ir.reference import evaluate_nodes
+from fuser.ir.nodes import Attention, Contract, Map, Node, Reduce, Step
 from fuser.ir.scalar import HALVES, Scalar
+from fuser.passes.triangles import diagonal_of
 
 # Wider heads do not fit a kernel's registers, and run as two matmuls and a softmax.
 LARGEST_HEAD = 256
@@ -155,24 +155,8 @@ def _without_causal_mask(scores: Element, shape: Shape) -> tuple[Element, int | 
             (shown, mask), visible, invisible = terms, 0, -math.inf
         case _:
             return scores, None
-    batch = axes(shape)[:-2]
-    per_batch = frozenset().union(*(index.variables for index in batch))
-    if any(index.variables & per_batch for index in mask.point) or _needs_data(mask.node):
-        return scores, None
-    one_head = compose(mask.point, (*batch, *axes(shape[-2:])))
-    (table,) = evaluate_nodes([ops.view(mask.node, shape[-2:], one_head)], {})
-    diagonal = int((table[0] == visible).sum()) - 1
-    past = torch.ones(table.shape, dtype=torch.bool).triu(diagonal + 1)
-    if diagonal < 0 or not torch.where(past, table == invisible, table == visible).all():
-        return scores, None
-    return shown, diagonal
-
-
-def _needs_data(node: Node) -> bool:
-    def is_data(other: Node) -> bool:
-        return isinstance(other, Input | Weight | Opaque | Contract | Attention)
-
-    return any(map(is_data, upstream([node], stop=is_data)))
+    diagonal = diagonal_of(mask, shape, visible, invisible)
+    return scores if diagonal is None else shown, diagonal
 
 
 def _maps_under(scores: Element) -> dict[Element, list[Element]]:

@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import fuser
 from fuser.ir import ops
 from fuser.ir.graph import Graph
 from fuser.ir.nodes import Attention, Constant, Contract, Fill, Gather, Map, Reduce, View
@@ -155,6 +157,38 @@ def test_a_triangular_mask_becomes_a_diagonal(kept, diagonal):
 
     (node,) = nodes(optimised(build, *[(2, 8, 4)] * 3), Attention)
     assert node.diagonal == diagonal
+
+
+def positions(x):
+    steps = torch.arange(x.shape[-2], device=x.device)
+    return steps[:, None], steps
+
+
+def ones(x):
+    return torch.ones(x.shape[-2], x.shape[-2], dtype=torch.bool, device=x.device)
+
+
+# For each, the mask of a sequence, and its diagonal.
+MASKS = {
+    "compared": (lambda x: torch.ge(*positions(x)), 0),
+    "shifted": (lambda x: positions(x)[1] <= positions(x)[0] + 3, 3),
+    "subtracted": (lambda x: (torch.sub(*positions(x)) > -2).expand(2, 1, -1, -1), 1),
+    "cut": (lambda x: ones(x).tril(1), 1),
+    "added": (lambda x: torch.full_like(ones(x), -math.inf, dtype=x.dtype).triu(1), 0),
+    "a window": (lambda x: ones(x).tril().triu(-5), None),
+    "reversed": (lambda x: ones(x).triu(), None),
+    "a staircase": (lambda x: positions(x)[1] <= positions(x)[0] * 2, None),
+    "with a hole": (lambda x: torch.ge(*positions(x)) & (positions(x)[0] != 7), None),
+}
+
+
+@pytest.mark.parametrize("length", [12, 1 << 20])
+@pytest.mark.parametrize("name", MASKS)
+def test_a_triangle_is_found_at_any_length_without_its_table(name, length):
+    mask, diagonal = MASKS[name]
+    x = torch.empty(2, 2, length, 16, device="meta")
+    plan = fuser.explain(lambda x: F.scaled_dot_product_attention(x, x, x, mask(x)), (x,))
+    assert [node.diagonal for node in nodes(plan.schedule.graph, Attention)] == [diagonal]
 
 
 def test_widened_halves_multiply_as_halves_without_a_needless_batch():
