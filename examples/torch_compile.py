@@ -26,7 +26,7 @@ def main() -> None:
     model.forward = torch.compile(model.forward, backend="fuser")  # `generate` calls `forward`
     tokens = model.generate(**prompt, **options)
 
-    print(f"The plan for the last token:\n{plans()[-1]}\n")
+    print(f"The plan after the last attention:\n{plans()[-1]}\n")
     print(tokenizer.decode(tokens[0]))
     if not torch.equal(tokens, expected):
         sys.exit(f"PyTorch gives other tokens: {tokenizer.decode(expected[0])}")

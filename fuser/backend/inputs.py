@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx, nn
 
+from fuser.backend.growth import growing_nodes
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -16,6 +18,8 @@ class Inputs:
     wrapped: frozenset[int]
     # For an int that is a size: each tensor that has it, and along which axis.
     sizes: dict[int, list[tuple[int, int]]]
+    # The nodes that work on an input which is larger at each call.
+    growing: set[fx.Node]
 
     @staticmethod
     def of(module: fx.GraphModule) -> "Inputs":
@@ -41,7 +45,7 @@ class Inputs:
             for position, example in enumerate(examples)
             if isinstance(example, torch.SymInt) and example.node.expr in axes
         }
-        return Inputs(frozenset(weights), frozenset(wrapped), sizes)
+        return Inputs(frozenset(weights), frozenset(wrapped), sizes, growing_nodes(module.graph))
 
 
 def _varies(size: int | torch.SymInt) -> bool:

@@ -62,7 +62,7 @@ class Observer(TorchDispatchMode):
         return ""
 
 
-def kind_of(step: Step, seen: Observer) -> Kind:
+def kind_of(step: Step, seen: Observer, *, grows: bool) -> Kind:
     operands, results = seen.operands, tensors_in(step.example)
     name, module = step.name.partition(".")[0], getattr(step.function, "__module__", None)
     if not operands and not results:
@@ -73,12 +73,14 @@ def kind_of(step: Step, seen: Observer) -> Kind:
     # What an op that works in place returns is neither new nor a view.
     given = [storage_of(t) for t in results if not (step.writes and _is_among(t, operands))]
     if not (reason := seen.reason or _why_eager(step, operands, results)):
-        if (given or step.writes) and len(set(given) - known) == len(given):
+        computes = (given or step.writes) and len(set(given) - known) == len(given)
+        if computes and not grows:
             return Kind.FUSED
         is_view = given and known.issuperset(given) and not step.writes
         if (is_view and name != "autograd_function_apply") or (not given and name in _SIZES):
             return Kind.FREE
         reason = "its results share memory" if given else "it gives no tensor"
+        reason = "it works on state that grows at each call" if computes else reason
     _log.info("%s runs in PyTorch: %s", f"{step.place} {step.name}".strip(), reason)
     return Kind.EAGER
 

@@ -40,7 +40,7 @@ class Survey:
         self.entry = Modes.now()
         self._shapes = ShapeEnv()
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shapes)
-        self._has_unknown_sizes = False
+        self._has_unknown_sizes, self._growing = False, inputs.growing
         # The step that first gave each tensor, by the `id` of its example.
         self._makers: dict[int, Step] = {}
         self._unwrapped: dict[Step, Step] = {}
@@ -113,7 +113,8 @@ class Survey:
             return function(*args, **kwargs)
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         place = paths[-1].partition(".")[2] if paths else ""  # it starts with a Python variable
-        return self._observed(Step(name, None, Kind.EAGER, function, args, kwargs, place=place))
+        step = Step(name, None, Kind.EAGER, function, args, kwargs, place=place)
+        return self._observed(step, grows=node in self._growing)
 
     def _attribute(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -124,7 +125,7 @@ class Survey:
         self.weights.add(step)
         return step
 
-    def _observed(self, step: Step) -> Any:
+    def _observed(self, step: Step, *, grows: bool) -> Any:
         examples = {operand: operand.example for operand in step.operands}
         with (
             enable_python_dispatcher() if self._has_unknown_sizes else nullcontext(),
@@ -137,7 +138,7 @@ class Survey:
             unknowns.clear()
         step.writes = {storage_of(t): step.modes.grad and t.requires_grad for t in seen.written}
         step.device = next(iter(devices_of([*seen.operands, *tensors_in(step.example)])), None)
-        step.kind = kind_of(step, seen)
+        step.kind = kind_of(step, seen, grows=grows)
         return self._added(step)
 
     def _added(self, step: Step) -> Any:

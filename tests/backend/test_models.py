@@ -67,26 +67,29 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+@pytest.mark.parametrize("build", [llama, pytest.param(t5, marks=pytest.mark.slow)])
+def test_with_a_static_cache_each_token_is_one_plan(build, runs, captures):
+    check_generation(build(), PADDED, 8, cache_implementation="static")
+    assert len(runs) == 8 and fallbacks(runs) == []
+    assert len(captures) <= 2
+
+
 @pytest.mark.parametrize(
-    ("build", "options", "most_captures"),
+    ("build", "options"),
     [
-        (llama, {"cache_implementation": "static"}, 2),
+        (llama, {}),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (llama, {}, 4),
-                (llama, {"num_beams": 2}, 4),
-                (mistral, {}, 5),
-                (t5, {}, 4),
-                (t5, {"cache_implementation": "static"}, 2),
-            ]
+            for case in [(llama, {"num_beams": 2}), (mistral, {}), (t5, {})]
         ),
     ],
 )
-def test_each_step_of_generation_is_one_plan(build, options, most_captures, runs, captures):
-    check_generation(build(), PADDED, 8, **options)
-    assert len(runs) == 8 and fallbacks(runs) == []
-    assert len(captures) <= most_captures
+def test_with_a_growing_cache_a_new_length_needs_no_plan(build, options, runs, bindings):
+    model, bound = build(), []
+    model.register_forward_hook(lambda *_: bound.append(len(bindings)))
+    check_generation(model, PADDED, 7, **options)
+    assert bound[-4] == bound[-1] and fallbacks(runs) == []
+    assert any(node.shape == model.lm_head.weight.shape for node in runs[-1].schedule.graph.weights)
 
 
 def test_transformers_own_compile_config_reads_a_static_cache_in_place(runs):

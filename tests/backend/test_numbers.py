@@ -30,6 +30,17 @@ def test_new_sizes_reuse_the_capture(dynamic, device, captures):
     assert len(captures) == (2 if dynamic else 3)
 
 
+def test_a_length_that_is_added_to_is_fused_if_it_is_that_of_the_work(runs):
+    def prefixed(prefix, x):
+        return torch.cat([prefix, x]).sin().softmax(0)
+
+    fast = compiled(prefixed, dynamic=True)
+    for rows in (3, 4):
+        prefix, x = torch.randn(1, 5), torch.randn(rows, 5)
+        torch.testing.assert_close(fast(prefix, x), prefixed(prefix, x), **CLOSE)
+    assert len(runs) == 2
+
+
 def test_a_size_crosses_a_graph_break_without_its_tensor():
     def pooled(x):
         count = torch.cat([x, x]).sin().shape[0]
