@@ -46,7 +46,7 @@ class Catalogue:
     def kin(self, kind: Hashable, untuned: Schedule) -> Resizer | None:
         """The latest resizer for calls of this kind, in any state, whose kernels would do."""
         found = (r for (its, _), (_, r) in reversed(self._resizers.items()) if its == kind)
-        return next((resizer for resizer in found if resizer.covers(untuned)), None)
+        return next((resizer for resizer in found if resizer.repertoire.covering(untuned)), None)
 
     def add_compiled(self, key: Key, made: Specialisation) -> None:
         self._compiled[key] = made

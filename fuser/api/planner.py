@@ -93,11 +93,14 @@ class Planner:
         bind: Callable[[], Bound],
         lender: Resizer | None,
     ) -> Bound:
-        """A plan with a `lender` has its configs already. Only its overlap is proved again."""
+        """A plan with a `lender` has its configs already, so it is only verified."""
         card, tensors = torch.cuda.get_device_name(made.backend.device), call_signature(*call)[0]
         effort, libraries = "off" if lender else self.options.tune, self.options.libraries
         tuner = Tuner(made.backend, card, effort, gpu_clock, libraries=libraries)
-        made.plan = Plan(tuner.tuned(made.plan.schedule))
+        schedule = made.plan.schedule
+        if lender and self.options.tune != "off":
+            schedule = lender.repertoire.screened(schedule, tuner.passes)
+        made.plan = Plan(tuner.tuned(schedule))
         bound = bind()
 
         def replay_of(schedule: Schedule) -> Replay:
@@ -107,7 +110,7 @@ class Planner:
         replays = ReplayTuner(plan, tuner.tuned, replay_of, device_time_us, card)
         if effort != "off":
             bound.switch_to(replays.best(made.plan.schedule))
-        elif lender and lender.overlaps:
+        elif lender and lender.repertoire.tuned.overlapped:
             bound.switch_to(replays.overlapped_if_proved(made.plan.schedule))
         return bound
 

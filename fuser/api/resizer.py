@@ -73,9 +73,8 @@ class Resizer:
         self._traces_left = _MOST_TRACES
 
     @property
-    def overlaps(self) -> bool:
-        """Whether overlapping the launches paid, at the sizes that were tuned."""
-        return self._learnt.repertoire.tuned.overlapped
+    def repertoire(self) -> Repertoire:
+        return self._learnt.repertoire
 
     def resizes(self, call: Call) -> bool:
         """Whether the call's sizes differ from the first's, and not only its strides."""
@@ -83,9 +82,6 @@ class Resizer:
 
     def is_tuned_for(self, call: Call) -> bool:
         return _sizes(call) == self._learnt.tuned_sizes
-
-    def covers(self, untuned: Schedule) -> bool:
-        return self._learnt.repertoire.covering(untuned) is not None
 
     def capture(self, source: Source, call: Call, watch: Watch) -> Capture:
         """Only if no trace holds for these sizes does the model's Python run."""
@@ -99,7 +95,7 @@ class Resizer:
         self, untuned: Schedule, source: Source, options: Options, call: Call, watch: Watch
     ) -> Schedule:
         """Only if no binary fits does it compile, and then for other sizes too."""
-        backend, repertoire = self._first.backend, self._learnt.repertoire
+        backend, repertoire = self._first.backend, self.repertoire
         if known := repertoire.covering(untuned):
             return known
 

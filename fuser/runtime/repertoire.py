@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +39,7 @@ class Repertoire:
         self._target, self.tuned = tuned.target, tuned
         self._verified = {step.signature: step for step in tuned.generated}
         self._keys = {kernel.key for kernel in tuned.kernels}
+        self._passed = set(self._keys)
         self._examples: deque[dict[Hashable, Generated]] = deque(maxlen=_MOST_EXAMPLES)
         self._forms: dict[Hashable, deque[_Form]] = defaultdict(lambda: deque(maxlen=_MOST_FORMS))
 
@@ -73,6 +74,18 @@ class Repertoire:
                     config = next((c for c in configs if self._suits(c, step)), step.config)
                     steps.append(self._generalised(site, step.bundle, config))
         return [kernel for step in steps for kernel in step.kernels]
+
+    def screened(self, schedule: Schedule, passes: Callable[[Generated], bool]) -> Schedule:
+        """Tries each binary at its first use. One that fails gives way to an exact kernel."""
+        exact = {}
+        for _, step in _distinct(schedule):
+            keys = {kernel.key for kernel in step.kernels}
+            if keys <= self._passed or passes(step):
+                self._passed |= keys
+            else:
+                self._keys -= keys
+                exact[step.signature] = untuned_config(step.bundle, self._target)
+        return schedule.configured(exact)
 
     def forget(self, kernel: Kernel) -> None:
         """For one that does not build."""

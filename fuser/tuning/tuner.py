@@ -78,6 +78,16 @@ class Tuner:
         finally:
             self._seconds_left = self._deadline - self._now()
 
+    def passes(self, step: Generated) -> bool:
+        """Verifies a step without timing it. One for which no data can be made up passes."""
+        try:
+            if trial := self._trial(step):
+                trial.verify(step)
+        except FuserError as error:
+            _log.warning("dropped %s (%s): %s", step.kernels[0].name, step.config, error)
+            return False
+        return True
+
     def _tuned(self, schedule: Schedule) -> Schedule:
         target = schedule.target
         uses = Counter(step.signature for step in schedule.generated)
@@ -156,10 +166,7 @@ class Tuner:
 
     def _contest(self, step: Generated, candidates: list[Generated]) -> Generated:
         """The fastest of the candidates that are right."""
-        try:
-            trial = Trial(step.bundle, self._backend)
-        except (FuserError, torch.OutOfMemoryError) as error:
-            _log.info("%s is left untuned: %s", step.kernels[0].name, error)
+        if (trial := self._trial(step)) is None:
             return step
         times: dict[Generated, float] = {}
         for candidate in candidates:
@@ -182,6 +189,13 @@ class Tuner:
                 'tune="off" skips the comparison.',
             )
         return min(times, key=times.__getitem__)
+
+    def _trial(self, step: Generated) -> Trial | None:
+        try:
+            return Trial(step.bundle, self._backend)
+        except (FuserError, torch.OutOfMemoryError) as error:
+            _log.info("%s is left untried: %s", step.kernels[0].name, error)
+            return None
 
     def _buildable(self, step: Generated) -> Generated:
         """The step itself or, if it does not fit the card after all, the next config that does."""

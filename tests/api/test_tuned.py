@@ -6,9 +6,11 @@ from torch import nn
 
 import fuser
 from fuser.api import devices, planner
+from fuser.codegen.literals import Text
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.libraries import offers
 from fuser.targets import TARGETS
+from fuser.tuning.trial import Trial
 
 
 class Counting(nn.Module):
@@ -86,3 +88,24 @@ def test_a_new_size_takes_the_nearest_tuned_tile_and_proves_only_its_overlap(tim
     untuned = fuser.explain(model, (x,)).schedule.steps[0].config
     assert tiles[2][0] == tiles[0][0] != (untuned.rows, untuned.columns)
     assert len(timed) == 2 and fast.plan.to_dict()["overlapped"]
+
+
+@torch.no_grad()
+def test_a_general_kernel_is_verified_once_and_a_wrong_one_gives_way(timed, monkeypatch, caplog):
+    fast, tried, verify = fuser.compile(lambda x: x.softmax(0)), [], Trial.verify
+    fast(torch.randn(5, 8))
+    monkeypatch.setattr(Trial, "verify", lambda *both: tried.append(both[1]) or verify(*both))
+    for rows in (6, 7, 6):
+        fast(torch.randn(rows, 8))
+    assert [bool(step.kernels[0].numbers) for step in tried] == [True]
+
+    lifted = Text.lifted
+    monkeypatch.setattr(Text, "lifted", lambda *given: _without_exp(*lifted(*given)))
+    fast = fuser.compile(lambda x: x.softmax(0))
+    for rows in (5, 6, 7):
+        torch.testing.assert_close(fast(x := torch.randn(rows, 8)), x.softmax(0))
+    assert "dropped" in caplog.text and not fast.plan.schedule.kernels[0].numbers
+
+
+def _without_exp(source, numbers):
+    return source.replace("tl.exp(", "tl.abs("), numbers
