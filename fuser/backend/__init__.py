@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from fuser.api.failures import telling_failures
 from fuser.backend.inputs import Inputs
 from fuser.backend.options import options_of
-from fuser.backend.splitting import program_of
+from fuser.backend.program import program_of
 from fuser.backend.survey import Survey
 from fuser.backend.weights import latest_plans
 from fuser.report.plan import Plan

@@ -14,7 +14,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
-from fuser.backend.steps import storage_of, tensors_in
+from fuser.backend.steps import storage_of
+from fuser.frontends.aten.structure import tensors_in
 
 
 def growing_nodes(graph: fx.Graph) -> set[fx.Node]:

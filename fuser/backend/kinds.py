@@ -11,9 +11,10 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fuser.backend.steps import Kind, Step, storage_of, tensors_in
+from fuser.backend.steps import Kind, Step, storage_of
 from fuser.frontends.aten.calls import may_write, overwritten
 from fuser.frontends.aten.strided import STRIDED
+from fuser.frontends.aten.structure import tensors_in
 from fuser.frontends.aten.table import named_arguments
 
 READS_VALUES = "it turns a tensor's values into a shape or a Python number"
@@ -69,18 +70,20 @@ def kind_of(step: Step, seen: Observer, *, grows: bool) -> Kind:
         if module in ("_operator", "builtins", "math") or name == "Size" or "sym_" in name:
             return Kind.FREE
         return Kind.LATE if name in _LATE or module == "torch.nn.attention" else Kind.EAGER
+    if reason := seen.reason or _why_eager(step, operands, results):
+        return _eager(step, reason)
     known = set(map(storage_of, operands))
     # What an op that works in place returns is neither new nor a view.
     given = [storage_of(t) for t in results if not (step.writes and _is_among(t, operands))]
-    if not (reason := seen.reason or _why_eager(step, operands, results)):
-        computes = (given or step.writes) and len(set(given) - known) == len(given)
-        if computes and not grows:
-            return Kind.FUSED
-        is_view = given and known.issuperset(given) and not step.writes
-        if (is_view and name != "autograd_function_apply") or (not given and name in _SIZES):
-            return Kind.FREE
-        reason = "its results share memory" if given else "it gives no tensor"
-        reason = "it works on state that grows at each call" if computes else reason
+    if (given or step.writes) and len(set(given) - known) == len(given):
+        return _eager(step, "it works on state that grows at each call") if grows else Kind.FUSED
+    is_view = given and known.issuperset(given) and not step.writes
+    if (is_view and name != "autograd_function_apply") or (not given and name in _SIZES):
+        return Kind.FREE
+    return _eager(step, "its results share memory" if given else "it gives no tensor")
+
+
+def _eager(step: Step, reason: str) -> Kind:
     _log.info("%s runs in PyTorch: %s", f"{step.place} {step.name}".strip(), reason)
     return Kind.EAGER
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch._prims_common import get_computation_dtype
 
-from fuser.backend.steps import Kind, Step, tensors_in
+from fuser.backend.steps import Kind, Step
+from fuser.frontends.aten.structure import tensors_in
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = (

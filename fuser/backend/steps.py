@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils import _pytree as pytree
 
 from fuser.frontends.fallbacks import Autocast, ambient_autocast, autocasting
+
+CPU = torch.device("cpu")
 
 
 class Kind(enum.Enum):
@@ -101,8 +102,15 @@ def steps_in(structure: Any) -> list[Step]:
     return list(found)
 
 
-def tensors_in(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(structure) if isinstance(leaf, Tensor)]
+def upstream(roots: Iterable[Step], through: Container[Step]) -> set[Step]:
+    """`roots`, and what they read by way of the steps in `through`."""
+    found: set[Step] = set()
+    waiting = list(roots)
+    while waiting:
+        if (step := waiting.pop()) not in found:
+            found.add(step)
+            waiting += step.operands if step in through else ()
+    return found
 
 
 def storage_of(tensor: Tensor) -> int:

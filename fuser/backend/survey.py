@@ -22,7 +22,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fuser.backend.inputs import Inputs
 from fuser.backend.kinds import READS_VALUES, Observer, devices_of, kind_of
-from fuser.backend.steps import Kind, Modes, Step, steps_in, storage_of, tensors_in
+from fuser.backend.steps import Kind, Modes, Step, steps_in, storage_of
+from fuser.frontends.aten.structure import tensors_in
 from fuser.ir.scalar import INTEGERS
 
 # Each step keeps the modes that it ran under, so these need not be steps themselves.

@@ -1,5 +1,6 @@
 """The functions here that are no tests run in both ranks."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -8,9 +9,11 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import fuser
 from examples.tensor_parallel import ParallelMlp
+from fuser.backend import plans
 from tests.serving.ranks import SIZE
 
 PROGRAMS = {}
@@ -199,9 +202,7 @@ def test_a_plan_that_communicates_is_not_saved(on_each_rank, tmp_path):
 
 @torch.no_grad()
 def through_torch_compile():
-    from fuser.backend import backend
-
-    fast = torch.compile(ParallelMlp(*(whole := whole_mlp())[::2]), backend=backend)
+    fast = torch.compile(ParallelMlp(*(whole := whole_mlp())[::2]), backend="fuser")
     for rows in 5, 3, 7:
         result, (x,), count = counted(fast, torch.randn(rows, 16))
         torch.testing.assert_close((result, count), (whole(x), 1))
@@ -209,6 +210,23 @@ def through_torch_compile():
 
 def test_the_backend_keeps_collectives_too(on_each_rank):
     on_each_rank(through_torch_compile)
+
+
+def data_parallel():
+    """With more than a bucket of weights, Dynamo cuts the graph at each."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 600), nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 512))
+    twin, before = copy.deepcopy(model), len(plans())
+    fast = torch.compile(DistributedDataParallel(twin, bucket_cap_mb=1), backend="fuser")
+    for run in DistributedDataParallel(model), fast:
+        run(shard(0)).square().mean().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (twin, model)))
+    return len(plans()) - before
+
+
+@pytest.mark.slow
+def test_the_backend_gives_eagers_gradients_under_ddp(on_each_rank):
+    assert min(on_each_rank(data_parallel)) > 1
 
 
 def whole_mlp():

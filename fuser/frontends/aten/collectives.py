@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
 from fuser.frontends.aten import exchanges
 from fuser.frontends.aten.exchanges import Arguments, Exchange
 from fuser.frontends.aten.patching import patched_in_this_thread
+from fuser.frontends.aten.structure import tensors_in
 
 # The methods of a process group, in which every function of `torch.distributed` ends. Those that
 # overwrite their first argument either read it too, or only fill it.
@@ -80,12 +80,12 @@ class Collectives(TorchFunctionMode):
         if name.removesuffix("_coalesced") not in _FUNCTIONAL:
             _refuse(str(op))
         exchange = exchanges.Functional(name, Arguments.of(args, kwargs), op)
-        results = self._emit(exchange, _tensors_in((args, kwargs)))
+        results = self._emit(exchange, tensors_in((args, kwargs)))
         return results if name.endswith("_coalesced") else results[0]
 
     def _method(self, name: str, group: Any, *args: Any, **kwargs: Any) -> "_Work":
-        tensors, arguments = _tensors_in((args, kwargs)), Arguments.of(args, kwargs)
-        written = _tensors_in((*args, *kwargs.values())[0]) if name in _IN_PLACE + _FILLING else []
+        tensors, arguments = tensors_in((args, kwargs)), Arguments.of(args, kwargs)
+        written = tensors_in((*args, *kwargs.values())[0]) if name in _IN_PLACE + _FILLING else []
         call = name, arguments, group.group_name, len(written), name in _FILLING
         with torch._C._EnableTorchFunction():
             if name in _FILLING:
@@ -130,10 +130,6 @@ class _Work:
         if name.startswith("__"):
             raise AttributeError(name)
         _refuse(f"`{name}` of a collective's work")
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _refuse(what: str, *_: Any) -> NoReturn:

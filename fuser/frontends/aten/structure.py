@@ -20,6 +20,11 @@ _ATOMS = (
 )
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those of a pytree. `dismantle` also looks inside other objects."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def dismantle(value: Any, *, copy_all: bool = False) -> tuple[list[Tensor], Builder]:
     """The tensors in `value`, and what builds its like around as many others.
 

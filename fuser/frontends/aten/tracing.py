@@ -15,10 +15,7 @@ from torch.fx import config as fx_config
 from torch.utils import _pytree as pytree
 
 from fuser.errors import FuserError
-from fuser.frontends.aten.attributes import (
-    Assignments,
-    Attributes,
-)
+from fuser.frontends.aten.attributes import Assignments, Attributes
 from fuser.frontends.aten.collectives import Collectives
 from fuser.frontends.aten.exported import PLACE
 from fuser.frontends.aten.isolation import isolated, quiet, unseeded
