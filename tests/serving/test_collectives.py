@@ -212,14 +212,23 @@ def test_the_backend_keeps_collectives_too(on_each_rank):
     on_each_rank(through_torch_compile)
 
 
+class Wide(nn.Sequential):
+    """It fills several of DDP's buckets, and Dynamo cuts the graph at each."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(6, 600), nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 512))
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
 def data_parallel():
-    """With more than a bucket of weights, Dynamo cuts the graph at each."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(6, 600), nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 512))
+    model = Wide()
     twin, before = copy.deepcopy(model), len(plans())
     fast = torch.compile(DistributedDataParallel(twin, bucket_cap_mb=1), backend="fuser")
     for run in DistributedDataParallel(model), fast:
-        run(shard(0)).square().mean().backward()
+        run(shard(0)).backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (twin, model)))
     return len(plans()) - before
 
