@@ -40,7 +40,7 @@ _FLOAT_CALLS = {
     **{name: f"libdevice.{name}" for name in (*FLOAT_FUNCTIONS, "pow", "atan2", "trunc")},
     **{name: f"tl.{name}" for name in ("exp", "exp2", "log", "log2", "rsqrt", "sqrt", "sigmoid")},
     **{name: f"tl.{name}" for name in ("sin", "cos", "erf", "floor", "ceil", "abs")},
-    **{"round": "libdevice.rint", "rem": "libdevice.fmod", "round_tf32": "round_tf32"},
+    **{"round": "libdevice.nearbyint", "rem": "libdevice.fmod", "round_tf32": "round_tf32"},
 }
 # In fp32, Triton's `/` and `sqrt` are approximate.
 _ROUNDED_CALLS = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}

@@ -42,8 +42,8 @@ _WORTH_A_LAUNCH = 0.75
 _LARGEST_MERGE = 4096
 # Functions that no GPU has an instruction for. Their polynomials need registers of their own.
 _POLYNOMIALS = {*FLOAT_FUNCTIONS, "pow", "atan2"} - {"exp", "exp2", "sqrt", "rsqrt", "sigmoid"}
-# The depth of a step that two of AMD's matrix instructions share.
-_PACKED_BYTES = 64
+# The least depth of a step that two of AMD's matrix instructions share, in elements and in bytes.
+_PACKED_DEPTH, _PACKED_BYTES = 32, 64
 
 
 def untuned_config(bundle: Bundle, target: Target) -> Config:
@@ -185,7 +185,7 @@ def _contraction(bundle: Bundle, target: Target) -> Iterator[Config]:
         staged = max(staged_bytes(group, tile) for group in bundle)
         # Without a pipeline, a prologue's loads go to registers and need no shared memory.
         depths = [n for n in space.stages if min(n, steps) * staged <= target.shared_bytes] or [1]
-        fitting = _knobs(rows, columns, depth * node.source.dtype.itemsize, target)
+        fitting = _knobs(rows, columns, depth, node.source.dtype.itemsize, target)
         for split, stages, knobs in itertools.product(space.splits, depths, fitting):
             stages = min(stages, ceil_div(steps, split))
             starved = outputs * split <= 2 * target.processors * rows * columns
@@ -245,7 +245,7 @@ def _attention(node: Attention, inner: Contract | None, target: Target) -> Itera
         rows, columns = fit(tile[0], size.queries, VECTOR), fit(tile[1], size.keys, VECTOR)
         held = rows * (value_width + columns) * itemsize // 2
         roomy = held <= _REGISTERS * tile[3] * target.warp_size
-        fitting = _knobs(rows, columns, min(columns, key_width) * itemsize, target)
+        fitting = _knobs(rows, columns, min(columns, key_width), itemsize, target)
         for stages, knobs in itertools.product((1, *space.stages[:2]), fitting):
             stages = stages + 1 if inner else min(stages, ceil_div(size.keys, columns))
             streamed = stages * columns * (key_width + value_width)
@@ -259,13 +259,16 @@ def _attention(node: Attention, inner: Contract | None, target: Target) -> Itera
                 )
 
 
-def _knobs(rows: int, columns: int, depth_bytes: int, target: Target) -> list[dict[str, Any]]:
+def _knobs(
+    rows: int, columns: int, depth: int, itemsize: int, target: Target
+) -> list[dict[str, Any]]:
     """Those whose matrix instructions fit inside every part of the tile."""
     narrowest = min(rows, *(part for _, part in tile_parts(columns)))
+    can_pack = depth >= max(_PACKED_DEPTH, _PACKED_BYTES // itemsize)
     return [
         knobs._asdict()
         for knobs in target.space.knobs
-        if knobs.mfma <= narrowest and (knobs.kpack == 1 or depth_bytes >= _PACKED_BYTES)
+        if knobs.mfma <= narrowest and (knobs.kpack == 1 or can_pack)
     ]
 
 

@@ -194,7 +194,7 @@ def _libdevice_function(op: str) -> Callable[..., Any]:
 
 _LIBDEVICE = SimpleNamespace(
     **{op: _libdevice_function(op) for op in OPS},
-    rint=_libdevice_function("round"),
+    nearbyint=_libdevice_function("round"),
     fmod=_libdevice_function("rem"),
 )
 # Launches run one after another here, so there is nothing to wait for.

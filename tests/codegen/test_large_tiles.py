@@ -89,7 +89,7 @@ def test_the_model_notices_a_broken_protocol(right, wrong, error, monkeypatch):
 
     hopper.install(monkeypatch)
     load = hopper.interpreter.load_function
-    monkeypatch.setattr(hopper.interpreter, "load_function", load_broken)
+    monkeypatch.setattr(hopper.interpreter, "_loaded", load_broken)
     function, shapes = MATMULS["linear"]
     with pytest.raises(error):
         check_values(function, drawn(shapes), choose)

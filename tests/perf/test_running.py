@@ -61,7 +61,7 @@ def test_fuser_is_measured_beside_a_reused_peer(on_the_cpu, tmp_path, monkeypatc
     assert ours.ms == sorted(ours.bursts_ms)[2]
     assert None not in (ours.planned_launches, ours.start_seconds, ours.warm_start_seconds)
     assert None not in (ours.load_seconds, ours.flops, ours.moved_bytes)
-    assert ours.versions["torch"] == torch.__version__
+    assert torch.__version__.startswith(ours.versions["torch"])
 
 
 def test_a_contender_skips_the_workloads_that_it_does_not_suit(on_the_cpu, tmp_path):

@@ -35,7 +35,7 @@ def changed_in_place(x):
 
 def image():
     layers = nn.Conv2d(3, 16, 3, 2, 1), nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 16, 3, 1, 1)
-    return nn.Sequential(*layers, nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
+    return nn.Sequential(*layers, nn.MaxPool2d(2, 1), nn.AdaptiveAvgPool2d(1))
 
 
 def mlp():

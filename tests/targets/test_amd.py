@@ -67,3 +67,10 @@ def test_a_matrix_instruction_fits_inside_each_part_of_its_tile():
     assert {c.mfma for c in configs if c.columns == 160} == {16, 32}
     assert {c.kpack for c in configs} == {1, 2}
     assert {c.kpack for c in ranked_configs(step.bundle, TARGETS["gfx950"])} == {1}
+
+
+def test_a_shallow_tf32_step_is_not_packed():
+    """Triton 3.6 fails to compile one that is."""
+    x = torch.empty(256, 16, device="meta")
+    (step,) = fuser.explain(F.linear, (x, x), target="gfx942", precision="tf32").schedule.steps
+    assert {c.kpack for c in ranked_configs(step.bundle, GFX942)} == {1}
