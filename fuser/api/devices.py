@@ -15,16 +15,18 @@ from fuser.runtime.workspace import Workspace
 from fuser.targets import target_of
 
 
-class Seat(NamedTuple):
+class Resources(NamedTuple):
     backend: Backend
     workspace: Workspace
 
 
-class Seats(dict[torch.device, Seat]):
-    def __missing__(self, device: torch.device) -> Seat:
+class Devices(dict[torch.device, Resources]):
+    """Each device is set up when it is first asked for."""
+
+    def __missing__(self, device: torch.device) -> Resources:
         target = target_of(device)
         backend = (Gpu if target.is_gpu else Interpreter)(device, target)
-        return self.setdefault(device, Seat(backend, Workspace(device)))
+        return self.setdefault(device, Resources(backend, Workspace(device)))
 
 
 def device_for(tensors: Sequence[Tensor], watch: Watch, home: torch.device | None) -> torch.device:

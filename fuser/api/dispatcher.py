@@ -12,7 +12,7 @@ from torch import Tensor
 from fuser.api.bound import Bound, weights_read
 from fuser.api.catalogue import Catalogue, Key
 from fuser.api.description import Unwatched
-from fuser.api.devices import Seats, device_for
+from fuser.api.devices import Devices, device_for
 from fuser.api.options import Options
 from fuser.api.planner import Planner
 from fuser.api.signature import call_signature
@@ -40,7 +40,7 @@ class Dispatcher(Unwatched):
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._options = source, options
         self._snapshot = Snapshot(of_file=source.is_file)
-        self._states, self._catalogue, self._seats = States(source.model), Catalogue(), Seats()
+        self._states, self._catalogue, self._devices = States(source.model), Catalogue(), Devices()
         self._bound: dict[Key, Bound] = {}
         # The state last seen, with its plans by signature. Threads read the pair without a lock.
         self._current: tuple[Watch, dict[Hashable, Bound]] | None = None
@@ -50,7 +50,7 @@ class Dispatcher(Unwatched):
     def sibling(self, source: Source) -> "Dispatcher":
         """For a model of the same kind, with its own weights and this one's plans and arena."""
         other = Dispatcher(source, self._options)
-        other._catalogue, other._seats = self._catalogue, self._seats
+        other._catalogue, other._devices = self._catalogue, self._devices
         return other
 
     def __call__(self, call: Call, home: torch.device | None) -> Any:
@@ -124,7 +124,7 @@ class Dispatcher(Unwatched):
     def _made(
         self, call: Call, signature: Hashable, device: torch.device
     ) -> tuple[Key, Specialisation]:
-        _require_no_capture(backend := self._seats[device].backend)
+        _require_no_capture(backend := self._devices[device].backend)
         planner = Planner(self._source, self._options, self._states, self._catalogue)
         watch, bound = planner.planned(call, signature, backend, self._new_bound)
         self._follow(watch)
@@ -145,7 +145,7 @@ class Dispatcher(Unwatched):
         return bound
 
     def _new_bound(self, made: Specialisation, watch: Watch) -> Bound:
-        return Bound(made, watch, self._snapshot, self._seats[made.backend.device].workspace)
+        return Bound(made, watch, self._snapshot, self._devices[made.backend.device].workspace)
 
     def _trim(self) -> None:
         others = self._bound.keys() - self._catalogue.recurring.keys()
