@@ -14,7 +14,7 @@ from fuser.targets.config import Lift
 Number = int | float
 
 # Triton needs to know these as it compiles: a tile's shape, an unrolled loop, an axis.
-_FIXED = r"tl\.(?:arange|static_range|program_id)\([^)]*\)|\(\d+, \d+\)|\d, keep_dims"
+_FIXED = r"tl\.(?:arange|static_range|program_id)\([^)]*\)|\(\d+, \d+\)|\d, keep_dims|axis=\d"
 _TOKEN = re.compile(
     rf"#.*|{_FIXED}|0x\w+|[A-Za-z_]\w*|(?P<mark>{MARK})?(?P<number>\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 )
