@@ -1,5 +1,6 @@
 """The plans that have been made for a model. It holds none of the model's weights."""
 
+import functools
 from collections import deque
 from collections.abc import Hashable
 
@@ -46,7 +47,8 @@ class Catalogue:
     def kin(self, kind: Hashable, untuned: Schedule) -> Resizer | None:
         """The latest resizer for calls of this kind, in any state, whose kernels would do."""
         found = (r for (its, _), (_, r) in reversed(self._resizers.items()) if its == kind)
-        return next((resizer for resizer in found if resizer.repertoire.covering(untuned)), None)
+        covers = functools.cache(lambda shared: shared.covering(untuned) is not None)
+        return next((resizer for resizer in found if covers(resizer.repertoire)), None)
 
     def add_compiled(self, key: Key, made: Specialisation) -> None:
         self._compiled[key] = made
