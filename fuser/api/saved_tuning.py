@@ -33,12 +33,11 @@ _LARGEST_KNOB = 1 << 24
 
 
 def tuning_of(schedule: Schedule, backend: Backend) -> Tuning:
-    distinct = {step.signature: step.config for step in schedule.generated}
     return Tuning(
         hardware=hardware_of(backend),
         kernels=_fingerprint(schedule),
         choices=asdict(schedule.choices),
-        configs=tuple(map(asdict, distinct.values())),
+        configs=tuple(asdict(step.config) for step in schedule.distinct.values()),
         overlapped=schedule.overlapped,
         unaligned=tuple(weight.name for weight in schedule.graph.weights if not weight.aligned),
     )

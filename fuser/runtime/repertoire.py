@@ -37,7 +37,7 @@ class Repertoire:
 
     def __init__(self, tuned: Schedule) -> None:
         self._target, self.tuned = tuned.target, tuned
-        self._verified = {step.signature: step for step in tuned.generated}
+        self._verified = tuned.distinct
         self._keys = {kernel.key for kernel in tuned.kernels}
         self._passed = set(self._keys)
         self._examples: deque[dict[Hashable, Generated]] = deque(maxlen=_MOST_EXAMPLES)
@@ -140,7 +140,7 @@ def _work(bundle: Bundle) -> int:
 
 def _estimate_us(schedule: Schedule) -> float:
     uses = Counter(step.signature for step in schedule.generated)
-    steps = {step.signature: step for step in schedule.generated}.items()
+    steps = schedule.distinct.items()
     return sum(uses[key] * estimate_us(s.bundle, s.config, schedule.target) for key, s in steps)
 
 

@@ -85,6 +85,11 @@ class Schedule:
         return [step for step in self.steps if isinstance(step, Generated)]
 
     @property
+    def distinct(self) -> dict[Hashable, Generated]:
+        """One step for each signature, in the order in which the signatures first come."""
+        return {step.signature: step for step in self.generated}
+
+    @property
     def kernels(self) -> list[Kernel]:
         """Each distinct kernel, once."""
         return list({k.key: k for step in self.generated for k in step.kernels}.values())

@@ -92,7 +92,7 @@ class Tuner:
         target = schedule.target
         uses = Counter(step.signature for step in schedule.generated)
         steps = sorted(
-            {step.signature: step for step in schedule.generated}.values(),
+            schedule.distinct.values(),
             key=lambda step: -uses[step.signature] * estimate_us(step.bundle, step.config, target),
         )
         chosen = {step.signature: config for step in steps if (config := self._recorded(step))}
@@ -111,7 +111,7 @@ class Tuner:
             track(winners, "Tuning", len(contests), console=console, transient=True, disable=quiet)
         )
         self._backend.prepare(schedule.configured(chosen).kernels)
-        for step in {s.signature: s for s in schedule.configured(chosen).generated}.values():
+        for step in schedule.configured(chosen).distinct.values():
             chosen[step.signature] = self._buildable(step).config
         return schedule.configured(chosen)
 
