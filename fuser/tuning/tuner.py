@@ -79,13 +79,15 @@ class Tuner:
             self._seconds_left = self._deadline - self._now()
 
     def passes(self, step: Generated) -> bool:
-        """Verifies a step without timing it. One for which no data can be made up passes."""
+        """Verifies a step without timing it. One that cannot be tried passes."""
         try:
             if trial := self._trial(step):
                 trial.verify(step)
         except FuserError as error:
             _log.warning("dropped %s (%s): %s", step.kernels[0].name, step.config, error)
             return False
+        except torch.OutOfMemoryError as error:  # the call itself needs less than its trial
+            _log.info("%s is left untried: %s", step.kernels[0].name, error)
         return True
 
     def _tuned(self, schedule: Schedule) -> Schedule:
