@@ -26,13 +26,17 @@ def pytest_collectstart():
 
 
 def pytest_collection_modifyitems(config, items):
-    if "slow" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+    """Deselects what was not asked for or has no GPU, so that a skip always means something."""
+    options = config.option
+    left_out = set() if "slow" in options.markexpr else {"slow"}
+    if not torch.cuda.is_available() and not (options.collectonly and "gpu" in options.markexpr):
+        left_out.add("gpu")
+
+    def is_wanted(item):
+        return not any(mark.name in left_out for mark in item.iter_markers())
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True, scope="session")
