@@ -47,8 +47,8 @@ class Catalogue:
     def kin(self, kind: Hashable, untuned: Schedule) -> Resizer | None:
         """The latest resizer for calls of this kind, in any state, whose kernels would do."""
         found = (r for (its, _), (_, r) in reversed(self._resizers.items()) if its == kind)
-        covers = functools.cache(lambda shared: shared.covering(untuned) is not None)
-        return next((resizer for resizer in found if covers(resizer.repertoire)), None)
+        covers = functools.cache(lambda shared: shared.lookup(untuned) is not None)
+        return next((resizer for resizer in found if covers(resizer.kernel_cache)), None)
 
     def add_compiled(self, key: Key, made: Specialisation) -> None:
         self._compiled[key] = made

@@ -99,7 +99,7 @@ class Planner:
         tuner = Tuner(made.backend, card, effort, gpu_clock, libraries=libraries)
         schedule = made.plan.schedule
         if lender and self.options.tune != "off":
-            schedule = lender.repertoire.screened(schedule, tuner.passes)
+            schedule = lender.kernel_cache.verified(schedule, tuner.passes)
         made.plan = Plan(tuner.tuned(schedule))
         bound = bind()
 
@@ -110,7 +110,7 @@ class Planner:
         replays = ReplayTuner(plan, tuner.tuned, replay_of, device_time_us, card)
         if effort != "off":
             bound.switch_to(replays.best(made.plan.schedule))
-        elif lender and lender.repertoire.tuned.overlapped:
+        elif lender and lender.kernel_cache.tuned.overlapped:
             bound.switch_to(replays.overlapped_if_proved(made.plan.schedule))
         return bound
 

@@ -21,7 +21,7 @@ from fuser.frontends.aten.tracing import Axis
 from fuser.frontends.capture import Capture
 from fuser.ir.nodes import Constant
 from fuser.ir.printer import format_graph
-from fuser.runtime.repertoire import Repertoire
+from fuser.runtime.kernel_cache import KernelCache
 from fuser.runtime.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class _Trace:
 class _Experience:
     """What the states of a model that run the same kernels have learnt between them."""
 
-    repertoire: Repertoire
+    kernel_cache: KernelCache
     tuned_sizes: Sizes
     varying: set[Axis] = field(default_factory=set)
     rehearsed: list[set[Axis]] = field(default_factory=list)
@@ -66,15 +66,15 @@ class Resizer:
     def __init__(self, first: Specialisation, kin: "Resizer | None") -> None:
         self._first, self._first_sizes = first, _sizes(first.call)
         self._learnt: _Experience = (
-            kin._learnt if kin else _Experience(Repertoire(first.plan.schedule), self._first_sizes)
+            kin._learnt if kin else _Experience(KernelCache(first.plan.schedule), self._first_sizes)
         )
         self._learnt.note(self._first_sizes)
         self._traces: list[_Trace] = []
         self._traces_left = _MOST_TRACES
 
     @property
-    def repertoire(self) -> Repertoire:
-        return self._learnt.repertoire
+    def kernel_cache(self) -> KernelCache:
+        return self._learnt.kernel_cache
 
     def resizes(self, call: Call) -> bool:
         """Whether the call's sizes differ from the first's, and not only its strides."""
@@ -95,8 +95,8 @@ class Resizer:
         self, untuned: Schedule, source: Source, options: Options, call: Call, watch: Watch
     ) -> Schedule:
         """Only if no binary fits does it compile, and then for other sizes too."""
-        backend, repertoire = self._first.backend, self.repertoire
-        if known := repertoire.covering(untuned):
+        backend, kernel_cache = self._first.backend, self.kernel_cache
+        if known := kernel_cache.lookup(untuned):
             return known
 
         def planned(sizes: Sizes) -> Schedule | None:
@@ -109,15 +109,15 @@ class Resizer:
         if sizes and set(sizes) not in self._learnt.rehearsed:
             self._learnt.rehearsed.append(set(sizes))
             schedules += rehearsals(sizes, untuned, planned)
-        kernels = repertoire.learn(schedules)
+        kernels = kernel_cache.extend(schedules)
         backend.prepare(kernels)
         for kernel in kernels:
             try:
                 backend.launch(kernel, ())
             except FuserError as error:
                 _log.warning("each size will need a kernel of its own: %s", error.cause)
-                repertoire.forget(kernel)
-        return repertoire.covering(untuned) or untuned
+                kernel_cache.evict(kernel)
+        return kernel_cache.lookup(untuned) or untuned
 
     def _free_sizes(self, call: Call) -> Sizes:
         """Those that vary. A size of 0 or 1 is a case of its own, to PyTorch and to the passes."""

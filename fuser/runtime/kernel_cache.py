@@ -1,4 +1,4 @@
-"""The kernels that a model has needed at some sizes, made general enough to serve at others."""
+"""The kernel cache: a model's kernels with sizes as arguments, so that new sizes reuse them."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from fuser.ir.nodes import Node, View
 from fuser.runtime.schedule import Generated, Schedule
 from fuser.targets.config import Config
 
-_MOST_EXAMPLES, _MOST_FORMS = 10, 24
+_MOST_EXAMPLES, _MOST_ENTRIES = 10, 24
 # A tile is worth a binary of its own only if the nearest one would be this much slower, or larger.
 _SLOWER, _LARGER = 1.25, 4
 # A plan that would be this much slower in known kernels is worth waiting for new ones.
@@ -25,40 +25,47 @@ _LAST_NAME = re.compile(r"\.[^.:]+$")
 
 
 @dataclass(frozen=True)
-class _Form:
-    """A config for many sizes, and the work of the bundle that it was chosen for."""
+class _Entry:
+    """A config that serves many sizes, and the work of the bundle that it was chosen for."""
 
     config: Config
     work: int
 
 
-class Repertoire:
-    """A *site* is a step's place in the model, which is the same at every size."""
+class KernelCache:
+    """The size-generic kernels of one model, seeded from its `tuned` schedule.
+
+    Entries are keyed by *site*: a step's place in the model, which is the same at every size.
+    """
 
     def __init__(self, tuned: Schedule) -> None:
         self._target, self.tuned = tuned.target, tuned
-        self._verified = tuned.distinct
+        self._tuned_steps = tuned.distinct
         self._keys = {kernel.key for kernel in tuned.kernels}
         self._passed = set(self._keys)
         self._examples: deque[dict[Hashable, Generated]] = deque(maxlen=_MOST_EXAMPLES)
-        self._forms: dict[Hashable, deque[_Form]] = defaultdict(lambda: deque(maxlen=_MOST_FORMS))
+        self._entries: dict[Hashable, deque[_Entry]] = defaultdict(
+            lambda: deque(maxlen=_MOST_ENTRIES)
+        )
 
-    def covering(self, schedule: Schedule) -> Schedule | None:
-        """An untuned schedule in known kernels, each of the nearest size, if they will do."""
+    def lookup(self, schedule: Schedule) -> Schedule | None:
+        """An untuned schedule in cached kernels, each of the nearest size, or None on a miss."""
         steps = {}
         for site, step in _distinct(schedule):
-            known = self._verified.get(step.signature) or next(self._fits(site, step.bundle), None)
+            known = self._tuned_steps.get(step.signature) or next(
+                self._fits(site, step.bundle), None
+            )
             if known is None:
                 return None
             steps[step.signature] = known
         covered = schedule.with_steps(steps)
         return covered if _estimate_us(covered) <= _MUCH_SLOWER * _estimate_us(schedule) else None
 
-    def learn(self, schedules: Sequence[Schedule]) -> list[Kernel]:
-        """Takes in untuned schedules, and returns the new kernels with which it covers them."""
+    def extend(self, schedules: Sequence[Schedule]) -> list[Kernel]:
+        """Adds entries that cover these untuned schedules, and returns the kernels to compile."""
         tuned = [] if self._examples else [self.tuned]
         self._examples += (dict(_sites(schedule)) for schedule in (*tuned, *schedules))
-        needed = {site for each in schedules for site, _ in self._unverified(each)}
+        needed = {site for each in schedules for site, _ in self._untuned_steps(each)}
         steps = [
             self._generalised(site, step.bundle, self._portable(step))
             for schedule in tuned
@@ -66,17 +73,17 @@ class Repertoire:
             if site in needed
         ]
         for schedule in schedules:
-            for site, step in self._unverified(schedule):
+            for site, step in self._untuned_steps(schedule):
                 if not any(
                     self._suits(each.config, step) for each in self._fits(site, step.bundle)
                 ):
-                    configs = (form.config for form in self._nearest(site, step.bundle))
+                    configs = (entry.config for entry in self._nearest(site, step.bundle))
                     config = next((c for c in configs if self._suits(c, step)), step.config)
                     steps.append(self._generalised(site, step.bundle, config))
         return [kernel for step in steps for kernel in step.kernels]
 
-    def screened(self, schedule: Schedule, passes: Callable[[Generated], bool]) -> Schedule:
-        """Tries each binary at its first use. One that fails gives way to an exact kernel."""
+    def verified(self, schedule: Schedule, passes: Callable[[Generated], bool]) -> Schedule:
+        """Checks each binary at its first use, and replaces one that fails by an exact kernel."""
         exact = {}
         for _, step in _distinct(schedule):
             keys = {kernel.key for kernel in step.kernels}
@@ -87,24 +94,26 @@ class Repertoire:
                 exact[step.signature] = untuned_config(step.bundle, self._target)
         return schedule.configured(exact)
 
-    def forget(self, kernel: Kernel) -> None:
-        """For one that does not build."""
+    def evict(self, kernel: Kernel) -> None:
+        """Drops a kernel that does not compile."""
         self._keys.discard(kernel.key)
 
-    def _unverified(self, schedule: Schedule) -> list[tuple[Hashable, Generated]]:
-        return [pair for pair in _distinct(schedule) if pair[1].signature not in self._verified]
+    def _untuned_steps(self, schedule: Schedule) -> list[tuple[Hashable, Generated]]:
+        return [pair for pair in _distinct(schedule) if pair[1].signature not in self._tuned_steps]
 
-    def _nearest(self, site: Hashable, bundle: Bundle) -> list[_Form]:
+    def _nearest(self, site: Hashable, bundle: Bundle) -> list[_Entry]:
         work = _work(bundle)
-        forms = (form for form in self._forms.get(site, ()) if self._can_take(bundle, form.config))
-        return sorted(forms, key=lambda form: abs(math.log(form.work / work)))
+        entries = (
+            entry for entry in self._entries.get(site, ()) if self._can_take(bundle, entry.config)
+        )
+        return sorted(entries, key=lambda entry: abs(math.log(entry.work / work)))
 
     def _can_take(self, bundle: Bundle, config: Config) -> bool:
         return is_like_any(config, offered_configs(bundle, self._target), bundle)
 
     def _fits(self, site: Hashable, bundle: Bundle) -> Iterator[Generated]:
-        for form in self._nearest(site, bundle):
-            step = Generated.of(bundle, form.config, self._target)
+        for entry in self._nearest(site, bundle):
+            step = Generated.of(bundle, entry.config, self._target)
             if all(kernel.key in self._keys for kernel in step.kernels):
                 yield step
 
@@ -129,7 +138,7 @@ class Repertoire:
         drafts = [draft(each, config, self._target)[0] for each in (bundle, *others)]
         lifted = lifts_for([[Text.of(k.source) for k in each.kernels] for each in drafts])
         step = Generated.of(bundle, replace(config, lifted=lifted), self._target)
-        self._forms[site].append(_Form(step.config, _work(bundle)))
+        self._entries[site].append(_Entry(step.config, _work(bundle)))
         self._keys.update(kernel.key for kernel in step.kernels)
         return step
 
