@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-import torch
-
 from fuser.api.bound import Bound
 from fuser.api.catalogue import Catalogue
 from fuser.api.options import Options
@@ -21,9 +19,7 @@ from fuser.fusion.choices import Choices
 from fuser.report.plan import Plan
 from fuser.runtime.backend import Backend
 from fuser.runtime.schedule import Schedule
-from fuser.tuning.clock import device_time_us, gpu_clock
-from fuser.tuning.replays import Replay, ReplayTuner
-from fuser.tuning.tuner import Tuner
+from fuser.tuning.autotune import autotune
 
 Binder = Callable[[Specialisation, Watch], Bound]
 
@@ -93,26 +89,26 @@ class Planner:
         bind: Callable[[], Bound],
         lender: Resizer | None,
     ) -> Bound:
-        """A plan with a `lender` has its configs already, so it is only verified."""
-        card, tensors = torch.cuda.get_device_name(made.backend.device), call_signature(*call)[0]
-        effort, libraries = "off" if lender else self.options.tune, self.options.libraries
-        tuner = Tuner(made.backend, card, effort, gpu_clock, libraries=libraries)
-        schedule = made.plan.schedule
-        if lender and self.options.tune != "off":
-            schedule = lender.kernel_cache.verified(schedule, tuner.passes)
-        made.plan = Plan(tuner.tuned(schedule))
-        bound = bind()
+        tensors, bound = call_signature(*call)[0], None
 
-        def replay_of(schedule: Schedule) -> Replay:
+        def bound_to(schedule: Schedule) -> Bound:
+            nonlocal bound
+            if bound is None:
+                made.plan = Plan(schedule)
+                bound = bind()
             bound.switch_to(schedule)
-            return lambda: bound.run(tensors)
+            return bound
 
-        replays = ReplayTuner(plan, tuner.tuned, replay_of, device_time_us, card)
-        if effort != "off":
-            bound.switch_to(replays.best(made.plan.schedule))
-        elif lender and lender.kernel_cache.tuned.overlapped:
-            bound.switch_to(replays.overlapped_if_proved(made.plan.schedule))
-        return bound
+        tuned = autotune(
+            made.plan.schedule,
+            made.backend,
+            self.options.tune,
+            libraries=self.options.libraries,
+            plan=plan,
+            bind=lambda schedule: functools.partial(bound_to(schedule).run, tensors),
+            donor=lender.kernel_cache if lender else None,
+        )
+        return bound_to(tuned)
 
 
 @functools.cache

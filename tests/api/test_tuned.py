@@ -5,11 +5,12 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import devices, planner
+from fuser.api import devices
 from fuser.codegen.literals import Text
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.libraries import offers
 from fuser.targets import TARGETS
+from fuser.tuning import clock
 from fuser.tuning.trial import Trial
 
 
@@ -29,7 +30,7 @@ def timed(monkeypatch, tmp_path):
     """All that has been timed. Each replay is faster than the one before it."""
     seen = []
 
-    def clock(subject, *_):
+    def read(subject, *_):
         seen.append(subject)
         return 0.5 ** len(seen)
 
@@ -37,8 +38,8 @@ def timed(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "card")
     monkeypatch.setattr(devices, "target_of", lambda device: TARGETS["sm90"])
     monkeypatch.setattr(devices, "Gpu", Interpreter)
-    monkeypatch.setattr(planner, "gpu_clock", clock)
-    monkeypatch.setattr(planner, "device_time_us", clock)
+    monkeypatch.setattr(clock, "gpu_clock", read)
+    monkeypatch.setattr(clock, "device_time_us", read)
     return seen
 
 
@@ -62,7 +63,7 @@ def test_a_library_runs_only_where_it_may_and_is_checked_like_a_kernel(
     libraries, timed, monkeypatch
 ):
     monkeypatch.setattr(offers, "LEAST_FLOPS", 1)
-    monkeypatch.setattr(planner, "gpu_clock", lambda step, _: 2 - step.config.library)
+    monkeypatch.setattr(clock, "gpu_clock", lambda step, _: 2 - step.config.library)
     model, x = nn.Linear(16, 32), torch.randn(20, 16)
     fast = fuser.compile(model, libraries=libraries)
     torch.testing.assert_close(fast(x), model(x))
@@ -78,7 +79,7 @@ def test_an_untuned_call_times_nothing_and_overlaps_nothing(timed):
 
 @torch.no_grad()
 def test_a_new_size_takes_the_nearest_tuned_tile_and_proves_only_its_overlap(timed, monkeypatch):
-    monkeypatch.setattr(planner, "gpu_clock", lambda step, _: -step.config.columns)
+    monkeypatch.setattr(clock, "gpu_clock", lambda step, _: -step.config.columns)
     model = nn.Sequential(nn.Linear(16, 64), nn.Softmax(0))
     fast, tiles = fuser.compile(model), []
     for rows in (12, 30, 13):
