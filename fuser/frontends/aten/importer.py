@@ -26,8 +26,9 @@ from fuser.frontends.aten.calls import Call, may_write
 from fuser.frontends.aten.isolation import isolated
 from fuser.frontends.aten.memory import Storage, Value, read_view, shares_storage
 from fuser.frontends.aten.strided import STRIDED, strided_result
-from fuser.frontends.aten.table import Unsupported, lower, lowering_of, named_arguments
+from fuser.frontends.aten.table import lower, lowering_of, named_arguments
 from fuser.frontends.fallbacks import Autocast, leaves
+from fuser.frontends.oplib import Unsupported
 from fuser.ir import ops
 from fuser.ir.nodes import Input, Node, Origin, originating
 from fuser.ir.scalar import DTYPES, FLOATS

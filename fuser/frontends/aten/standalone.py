@@ -12,8 +12,9 @@ from fuser.frontends.aten.calls import Call
 from fuser.frontends.aten.importer import Importer, decompositions
 from fuser.frontends.aten.isolation import quiet
 from fuser.frontends.aten.memory import Value
-from fuser.frontends.aten.table import Lowered, Unsupported, lower, lowering_of, named_arguments
+from fuser.frontends.aten.table import Lowered, lower, lowering_of, named_arguments
 from fuser.frontends.fallbacks import leaves
+from fuser.frontends.oplib import Unsupported
 from fuser.ir.nodes import Node
 
 _CPU = torch.device("cpu")

@@ -6,12 +6,12 @@ from typing import Any, get_args, get_origin
 import torch
 
 from fuser.errors import FuserError
-from fuser.frontends.aten.table import Unsupported
 from fuser.frontends.limits import MALFORMED
 from fuser.frontends.mil.constants import Constants, dtype_named
 from fuser.frontends.mil.decoders import DECODERS
 from fuser.frontends.mil.syntax import Function, Literal, Statement, Type, is_shape_of
 from fuser.frontends.mil.table import LOWERINGS, Parameter, parameters_of
+from fuser.frontends.oplib import Unsupported
 from fuser.frontends.source import Source
 from fuser.frontends.trace import Trace
 from fuser.ir.nodes import Constant, Fill, Input, Node, Origin, originating

@@ -9,7 +9,7 @@ from torch import nn
 
 from fuser.errors import FuserError
 from fuser.frontends.aten import capture
-from fuser.frontends.aten.table.arguments import result_type
+from fuser.frontends.oplib.arguments import result_type
 from fuser.ir import ops
 from fuser.ir.nodes import Contract, Gather, Map, View
 from tests.frontends.aten.checking import check, fallbacks, run

@@ -22,11 +22,12 @@ from fuser.frontends.aten.table import (  # noqa: F401  (importing a family regi
     shapes,
     transformers,
 )
-from fuser.frontends.aten.table.registry import LOWERINGS, Lowered, Lowering, Unsupported, require
+from fuser.frontends.aten.table.registry import LOWERINGS, Lowered, Lowering
+from fuser.frontends.oplib import Unsupported, require
 from fuser.ir.nodes import Node
 from fuser.ir.scalar import DTYPES, type_name
 
-__all__ = ["LOWERINGS", "Lowered", "Unsupported", "lower", "lowering_of", "named_arguments"]
+__all__ = ["LOWERINGS", "Lowered", "lower", "lowering_of", "named_arguments"]
 
 # These say where a tensor lies, which a graph does not record.
 _PLACEMENT = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})

@@ -1,114 +1,27 @@
 """Matrix products, convolutions and attention."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from fuser.frontends.aten.table.arguments import along, per_axis, promoted
-from fuser.frontends.aten.table.registry import lowers, require
+from fuser.frontends.aten.table.registry import lowers
+from fuser.frontends.oplib import require
+from fuser.frontends.oplib.arguments import along, per_axis, promoted
+from fuser.frontends.oplib.contractions import addmm, einsum, linear, matmul, require_one_type
 from fuser.ir import ops
-from fuser.ir.index import axes
 from fuser.ir.nodes import Node
-from fuser.ir.scalar import NUMBERS, Scalar, compute_type
+from fuser.ir.scalar import compute_type
 
-Labelled = tuple[Node, list[Hashable]]
-
-
-def _require_one_type(*operands: Node) -> None:
-    types = {operand.dtype for operand in operands}
-    require(len(types) == 1 and types <= NUMBERS, "its operands are not numbers of one type")
-
-
-@lowers("matmul mm.default bmm.default mv dot")
-def matmul(a: Node, b: Node) -> Node:
-    _require_one_type(a, b)
-    return ops.matmul(a, b)
-
-
-@lowers("addmm.default baddbmm.default addmv")
-def addmm(addend: Node, a: Node, b: Node, *, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
-    _require_one_type(a, b)
-    result = ops.matmul(a, b, dtype=compute_type(a.dtype))
-    if alpha != 1:
-        result = ops.mul(result, alpha)
-    if beta != 0:  # otherwise even a NaN in the addend is ignored
-        addend = ops.cast(addend, result.dtype)
-        result = ops.add(result, addend if beta == 1 else ops.mul(addend, beta))
-    return ops.cast(result, a.dtype)
-
-
-@lowers("linear")
-def linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
-    weight = ops.transpose(weight) if weight.rank > 1 else weight
-    return addmm(bias, x, weight) if bias else matmul(x, weight)
+lowers("matmul mm.default bmm.default mv dot")(matmul)
+lowers("addmm.default baddbmm.default addmv")(addmm)
+lowers("linear")(linear)
+lowers("einsum")(einsum)
 
 
 @lowers("outer")
 def outer(a: Node, b: Node) -> Node:
     a, b = promoted(a, b)
-    _require_one_type(a, b)
+    require_one_type(a, b)
     return ops.mul(ops.unsqueeze(a, 1), b)
-
-
-@lowers("einsum")
-def einsum(equation: str, operands: Sequence[Node], *, path: Sequence[int] | None = None) -> Node:
-    _require_one_type(*operands)
-    sources, arrow, target = equation.replace(" ", "").partition("->")
-    terms = [
-        (x, _labels(text, x.rank)) for x, text in zip(operands, sources.split(","), strict=True)
-    ]
-    counts = Counter(label for _, labels in terms for label in labels)
-    hidden = sum(isinstance(label, int) for label in counts)
-    if not arrow:
-        once = (label for label, count in counts.items() if isinstance(label, str) and count == 1)
-        target = "..." + "".join(sorted(once))
-    wanted = _labels(target, len(target.replace("...", "")) + hidden)
-    sizes: dict[Hashable, int] = dict.fromkeys(counts, 1)
-    for x, labels in terms:
-        sizes |= {label: n for label, n in zip(labels, x.shape, strict=True) if n != 1}
-    terms = [_with_distinct_labels(x, labels, sizes) for x, labels in terms]
-    # `path` is opt_einsum's order of contraction, as pairs of places in the shrinking list.
-    order = iter(path or [])
-    while len(terms) > 1:
-        places = sorted((next(order), next(order))) if path else [0, 1]
-        right, left = terms.pop(places[1]), terms.pop(places[0])
-        needed = dict.fromkeys([*wanted, *(label for _, labels in terms for label in labels)])
-        kept = [label for label in needed if label in left[1] or label in right[1]]
-        terms.insert(len(terms) if path else 0, (_product(left, right, kept), kept))
-    return _summed_to(*terms[0], wanted)
-
-
-def _labels(text: str, rank: int) -> list[Hashable]:
-    """A label an axis. The axes under an ellipsis are numbered from their end."""
-    before, dots, after = text.partition("...")
-    return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
-
-
-def _with_distinct_labels(x: Node, labels: list[Hashable], sizes: dict[Hashable, int]) -> Labelled:
-    """Takes the diagonal over a repeated label, and broadcasts axes of size 1."""
-    fits = all(size in (1, sizes[label]) for label, size in zip(labels, x.shape, strict=True))
-    require(fits, "its operands give one label different sizes")
-    distinct = list(dict.fromkeys(labels))
-    shape = tuple(sizes[label] for label in distinct)
-    at = dict(zip(distinct, axes(shape), strict=True))
-    index = [at[label] * (size > 1) for label, size in zip(labels, x.shape, strict=True)]
-    return ops.view(x, shape, index), distinct
-
-
-def _summed_to(x: Node, labels: list[Hashable], wanted: list[Hashable]) -> Node:
-    summed = ops.reduce("sum", x, [a for a, label in enumerate(labels) if label not in wanted])
-    left = [label for label in labels if label in wanted]
-    return ops.permute(summed, [left.index(label) for label in wanted])
-
-
-def _product(left: Labelled, right: Labelled, kept: list[Hashable]) -> Node:
-    if any(label in right[1] and label not in kept for label in left[1]):
-        return ops.einsum(*left, *right, kept)
-    factors = []
-    for x, labels in (left, right):
-        x = _summed_to(x, labels, own := [label for label in kept if label in labels])
-        factors.append(ops.reshape(x, [x.shape[own.index(k)] if k in own else 1 for k in kept]))
-    return ops.mul(*factors)
 
 
 @lowers("convolution")
@@ -123,7 +36,7 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Node:
-    _require_one_type(x, kernel)
+    require_one_type(x, kernel)
     batched, spatial = x.rank == kernel.rank, kernel.rank - 2
     require(x.shape[-spatial - 1], "it has no channels")
     stride, dilation = per_axis(stride, spatial), per_axis(dilation, spatial)
@@ -185,7 +98,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Node:
     require(not dropout, "its dropout is random; call eval()")
-    _require_one_type(q, k, v)
+    require_one_type(q, k, v)
     return ops.attention(q, k, v, mask, causal=causal, scale=scale)
 
 

@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from fuser.frontends.aten.table.arguments import as_node, result_type
-from fuser.frontends.aten.table.registry import lowers, require
+from fuser.frontends.aten.table.registry import lowers
+from fuser.frontends.oplib import require
+from fuser.frontends.oplib.arguments import as_node, result_type
 from fuser.ir import ops
 from fuser.ir.index import axes
 from fuser.ir.nodes import Node

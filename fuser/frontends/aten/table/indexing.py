@@ -4,26 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.frontends.aten.table.arguments import at_least_1d, axis_of
-from fuser.frontends.aten.table.registry import lowers, require
-from fuser.frontends.aten.table.shapes import flatten
+from fuser.frontends.aten.table.registry import lowers
+from fuser.frontends.oplib import require
+from fuser.frontends.oplib.arguments import at_least_1d, axis_of
+from fuser.frontends.oplib.indexing import MASK_TYPES, checked, first_indexed_axis, from_either_end
+from fuser.frontends.oplib.shapes import flatten
 from fuser.ir import ops
 from fuser.ir.index import Index, axes
-from fuser.ir.nodes import Iota, Node
-
-MASK_TYPES = (torch.bool, torch.uint8)
-
-
-def from_either_end(positions: Node, length: int) -> Node:
-    """Python's negative positions, counted from the start."""
-    if isinstance(positions, Iota) and positions.index.low >= 0:
-        return positions
-    return ops.where(ops.apply("lt", positions, 0), ops.add(positions, length), positions)
-
-
-def first_indexed_axis(indexed: Sequence[int]) -> int:
-    """Where the axes of the index tensors go: in place if they are adjacent, and else in front."""
-    return indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+from fuser.ir.nodes import Node
 
 
 @lowers("index.Tensor index.Tensor_hacked_twin _unsafe_index")
@@ -74,8 +62,3 @@ def one_hot(ids: Node, classes: int) -> Node:
     require(classes > 0, "the values decide its shape")
     hot = ops.apply("eq", ops.unsqueeze(checked(ids, classes), -1), ops.iota((classes,), 0))
     return ops.cast(hot, torch.int64)
-
-
-def checked(positions: Node, length: int) -> Node:
-    """`positions` as int64, by way of a gather, so that one out of range is an error."""
-    return ops.take(ops.iota((length,), 0), 0, positions)

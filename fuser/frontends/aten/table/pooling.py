@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from fuser.frontends.aten.table.arguments import LONGEST_LOOP, along, per_axis
-from fuser.frontends.aten.table.registry import lowers, require
+from fuser.frontends.aten.table.registry import lowers
+from fuser.frontends.oplib import require
+from fuser.frontends.oplib.arguments import LONGEST_LOOP, along, per_axis
 from fuser.ir import ops
 from fuser.ir.bounds import all_of, below
 from fuser.ir.index import axes

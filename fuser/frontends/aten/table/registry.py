@@ -1,4 +1,4 @@
-"""How lowerings are registered, and how they decline."""
+"""How lowerings are registered."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,10 +13,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 # By `name` for every overload of an op, or by `name.overload`, which wins. Ops outside
 # `aten` have their namespace in front.
 LOWERINGS: dict[str, Lowering] = {}
-
-
-class Unsupported(Exception):
-    """This call has no lowering. The message is the reason that `explain` gives."""
 
 
 def lowers(names: str) -> Callable[[F], F]:
@@ -34,8 +30,3 @@ def lowers(names: str) -> Callable[[F], F]:
         return function
 
     return register
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)

@@ -2,9 +2,10 @@
 
 import math
 
-from fuser.frontends.aten.table.contractions import linear
-from fuser.frontends.aten.table.norms import layer_norm
-from fuser.frontends.aten.table.registry import lowers, require
+from fuser.frontends.aten.table.registry import lowers
+from fuser.frontends.oplib import require
+from fuser.frontends.oplib.contractions import linear
+from fuser.frontends.oplib.norms import layer_norm
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 

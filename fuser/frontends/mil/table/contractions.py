@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.frontends.aten.table import contractions
-from fuser.frontends.aten.table.arguments import along
 from fuser.frontends.mil.table.registry import chosen, lowers, require
+from fuser.frontends.oplib import contractions
+from fuser.frontends.oplib.arguments import along
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 from fuser.ir.scalar import compute_type

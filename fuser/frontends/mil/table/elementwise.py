@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from fuser.frontends.aten.table import activations, arithmetic
-from fuser.frontends.aten.table.activations import rounded_once
-from fuser.frontends.aten.table.arguments import along
 from fuser.frontends.mil.constants import dtype_named
 from fuser.frontends.mil.table.registry import axis_of, chosen, lowers, require
+from fuser.frontends.oplib import activations, arithmetic
+from fuser.frontends.oplib.activations import rounded_once
+from fuser.frontends.oplib.arguments import along
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fuser.frontends.aten.table import resampling, shapes
 from fuser.frontends.mil.table.registry import chosen, lowers, require
+from fuser.frontends.oplib import resampling, shapes
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 

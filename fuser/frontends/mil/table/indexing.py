@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from fuser.frontends.aten.table import scatters
-from fuser.frontends.aten.table.indexing import from_either_end
 from fuser.frontends.mil.table.registry import axis_of, chosen, lowers, require
+from fuser.frontends.oplib import scatters
+from fuser.frontends.oplib.indexing import from_either_end
 from fuser.frontends.trace import Trace
 from fuser.ir import ops
 from fuser.ir.index import Index, axes

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from fuser.frontends.aten.table import norms, reductions
-from fuser.frontends.aten.table.activations import rounded_once
 from fuser.frontends.mil.table.registry import axes_of, axis_of, chosen, lowers, require
+from fuser.frontends.oplib import norms, reductions
+from fuser.frontends.oplib.activations import rounded_once
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 

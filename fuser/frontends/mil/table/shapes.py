@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from fuser.frontends.aten.table import shapes
 from fuser.frontends.limits import MOST_ELEMENTS
 from fuser.frontends.mil.table.registry import axes_of, axis_of, chosen, lowers, require
+from fuser.frontends.oplib import shapes
 from fuser.frontends.trace import Trace
 from fuser.ir import ops
 from fuser.ir.index import axes as axes_over

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from fuser.errors import FuserError
-from fuser.frontends.aten.table.arithmetic import floor_divide
 from fuser.frontends.mlir.dialects import util
 from fuser.frontends.mlir.dialects.sizes import fits, index_of
 from fuser.frontends.mlir.dialects.stablehlo.bits import shift_right_logical
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.records import Elements, Operation
 from fuser.frontends.mlir.registry import lowers
+from fuser.frontends.oplib.arithmetic import floor_divide
 from fuser.ir import ops
 from fuser.ir.index import Index
 from fuser.ir.nodes import Node

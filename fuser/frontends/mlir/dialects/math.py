@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 
-from fuser.frontends.aten.table.arithmetic import log10
 from fuser.frontends.mlir.dialects.arith import HINTS, is_nan
 from fuser.frontends.mlir.dialects.stablehlo import elementwise
 from fuser.frontends.mlir.dialects.stablehlo.bits import (
@@ -16,6 +15,7 @@ from fuser.frontends.mlir.dialects.stablehlo.bits import (
 )
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.registry import lowers
+from fuser.frontends.oplib.arithmetic import log10
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 

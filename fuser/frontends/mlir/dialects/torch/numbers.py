@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fuser.errors import FuserError
-from fuser.frontends.aten.table.arguments import as_node
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.registry import lowers
+from fuser.frontends.oplib.arguments import as_node
 from fuser.ir.nodes import Node
 from fuser.ir.scalar import COMPARISONS, Scalar, as_element
 

@@ -9,11 +9,12 @@ from torch.fx.node import map_aggregate
 
 from fuser.errors import FuserError
 from fuser.frontends.aten.standalone import can_lower, lower_call
-from fuser.frontends.aten.table import Lowered, Unsupported
+from fuser.frontends.aten.table import Lowered
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.records import Operation
 from fuser.frontends.mlir.registry import Lowering, lowers_family
 from fuser.frontends.mlir.survey import target
+from fuser.frontends.oplib import Unsupported
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 
