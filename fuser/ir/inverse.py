@@ -2,6 +2,7 @@
 
 import math
 
+from fuser.ir.bounds import ALWAYS, inside
 from fuser.ir.index import (
     Atom,
     Div,
@@ -23,6 +24,10 @@ def invert(index: Point, shape: Shape, source_shape: Shape) -> Point | None:
 
     None unless the view provably holds every source element exactly once.
     """
+    # Under a mask or a concatenation a point may leave the source along one axis, and still
+    # flatten to a valid offset.
+    if inside(index, source_shape) != ALWAYS:
+        return None
     flat = ravel(index, source_shape)
     if flat.constant or math.prod(shape) != math.prod(source_shape):
         return None

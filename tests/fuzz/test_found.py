@@ -77,3 +77,24 @@ def test_an_empty_value_is_not_frozen_if_it_follows_from_an_argument():
 
     inputs = torch.randn(6, 0, 0, 4), torch.randn(1)
     torch.testing.assert_close(fuser.compile(function, freeze=True)(*inputs), function(*inputs))
+
+
+def two_halves_changed(scores, grid):
+    flat = scores.sigmoid()
+    boxes = flat.view(5, 3, 4)
+    boxes[..., :2] += grid
+    boxes[..., 2:] = boxes[..., 2:].exp()
+    return boxes[..., :2] - boxes[..., 2:] / 2, flat
+
+
+def joined_and_sliced_again(x):
+    y = x.tanh()
+    a, b, c = y.view(3, 12, 3).chunk(3, 1)
+    z = torch.cat([a * 2, b.exp(), c.exp()], 1).reshape(9, 12) * 3
+    a, b, _ = z.view(3, 12, 3).chunk(3, 1)
+    return (b * a).sum(-1), z, y
+
+
+def test_a_value_read_out_of_range_under_a_mask_is_not_stored_from_there():
+    assert_matches_eager(two_halves_changed, torch.randn(5, 12), torch.randn(5, 1, 2))
+    assert_matches_eager(joined_and_sliced_again, torch.randn(9, 12))

@@ -88,3 +88,50 @@ def test_a_view_that_repeats_elements_has_no_inverse(index):
 
 def test_a_point_that_depends_on_data_has_no_inverse():
     assert invert((variable("gathered", 6),), (6,), (6,)) is None
+
+
+def _values(point, shape):
+    grid = {f"i{axis}": values for axis, values in enumerate(np.indices(shape))}
+    return tuple(np.broadcast_to(index.evaluate(grid), shape) for index in point)
+
+
+@st.composite
+def displaced_points(draw):
+    """A rearrangement, with carries between its axes that leave the flat offset as it was."""
+    shapes = st.sampled_from([(24,), (2, 12), (4, 6), (3, 2, 4), (2, 1, 3, 4), (6, 2, 2)])
+    shape, source = draw(shapes), draw(shapes)
+    order = draw(st.permutations(range(len(shape))))
+    flat = ravel([axes(shape)[a] for a in order], [shape[a] for a in order])
+    point = list(unravel(flat, source))
+    for axis in range(1, len(source)):
+        carry = draw(st.sampled_from([0, 0, 1, -1, point[axis - 1], *axes(shape)]))
+        point[axis - 1] -= carry
+        point[axis] += carry * source[axis]
+    point[-1] += draw(st.sampled_from([0, 0, 0, 1, -1]))
+    return tuple(point), shape, source
+
+
+@settings(max_examples=400)
+@given(displaced_points())
+def test_only_a_point_that_stays_inside_its_source_has_an_inverse(drawn):
+    point, shape, source = drawn
+    values = _values(point, shape)
+    in_range = all(v.min() >= 0 and v.max() < n for v, n in zip(values, source, strict=True))
+    inverse = invert(point, shape, source)
+    if inverse is not None:
+        assert in_range
+        back = _values(inverse, source)
+        assert (np.stack([v[back] for v in values]) == np.indices(source)).all()
+
+
+@given(st.lists(st.tuples(st.integers(-2, 2), st.integers(-2, 2)), min_size=2, max_size=2))
+def test_a_padded_view_has_an_inverse_only_if_nothing_is_padded_or_cropped(padding):
+    x = ops.argument("x", (6, 6), torch.float32)
+    padded = ops.pad(ops.transpose(x), padding)
+    inverse = invert(padded.index, padded.shape, x.shape)
+    assert (inverse is not None) == (padding == [(0, 0), (0, 0)])
+
+
+def test_the_first_part_of_a_concatenation_read_past_its_end_has_no_inverse():
+    row, column = axes((2, 6))
+    assert invert((row * 2, column), (2, 6), (4, 3)) is None
