@@ -147,8 +147,22 @@ def _fitting(
         config = Config(template, rows, width, depth, warps, stages, alternating=alternating)
         tilings = [Tiling.of(group, terms, config) for group, terms in found.items()]
         staged = stages * (rows + columns) * STEP_BYTES
-        if staged < target.shared_bytes and all(map(_suits, tilings, bundle)):
+        fits = staged + _epilogue_bytes(config, bundle) < target.shared_bytes
+        if fits and all(map(_suits, tilings, bundle)):
             yield config, tilings
+
+
+def _epilogue_bytes(config: Config, bundle: Bundle) -> int:
+    """The shared memory through which results change layout, while the next tile's loads run.
+
+    Triton 3.6 moves 16-bit results in several passes, and wider ones all at once.
+    """
+    itemsize = max(node.dtype.itemsize for group in bundle for node in group.outputs)
+    if config.template == "specialised":
+        return 64 << 10 if itemsize > 2 else 16 << 10
+    widest_part = 1 << (config.columns.bit_length() - 1)
+    whole = config.rows * widest_part * itemsize
+    return whole if itemsize > 2 else min(whole, 32 << 10)
 
 
 def _suits(tiling: Tiling, group: Group) -> bool:
