@@ -10,6 +10,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import fuser
+from perf.workloads import tf32
 from tests.api.models import Adapted, Counter, assert_agrees, network
 
 GAIN = 1.0
@@ -159,6 +160,7 @@ def test_an_attribute_set_on_the_compiled_module_is_set_on_the_model():
     assert not fast.training
 
 
+@tf32(False)  # a TF32 convolution reads its filter in place
 def test_compile_leaves_the_module_as_it_was(device):
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3))
     model.to(device).eval()

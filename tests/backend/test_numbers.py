@@ -68,7 +68,7 @@ AS_VALUES = {
     "division": lambda x, n: (x // n, x % n),
     "half": lambda x, n: x.half() / 4096 * (n * 20000),
     "scalar": lambda x, n: x.sum().half() * n,
-    "factory": lambda x, n: x + torch.full((6,), n),
+    "factory": lambda x, n: x + torch.full((6,), n, device=x.device),
     "in place": lambda x, n: scaled_in_place(x.float(), n),
 }
 
