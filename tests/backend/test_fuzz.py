@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.backend.checking import compiled
-from tests.fuzz.differential import _Expected
+from tests.fuzz.differential import Expected
+from tests.fuzz.generator import random_program
 from tests.fuzz.program import namespace
-from tests.fuzz.steps import random_program
 
 BREAK = "    torch._dynamo.graph_break()\n"
 
@@ -34,5 +34,5 @@ def test_results_and_shared_memory_match_eagers(seeds):
         torch.compiler.reset()
         fast = compiled(names["program"], dynamic=random.random() < 0.3)
         observed = [*fast(*(leaves[name] for name in program.arguments)), *leaves.values()]
-        _Expected(program, tf32=False).require("the backend", observed)
+        Expected(program, program.eager(), tf32=False).require("the backend", observed)
         assert aliases(observed) == aliases(program.eager())

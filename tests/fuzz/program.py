@@ -3,6 +3,7 @@
 import enum
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -22,16 +23,20 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Leaf:
-    """`values` is "normal", "coarse" (with ties), "special" (NaN and inf), or an index limit."""
+    """An argument or a weight.
+
+    `values` is "normal", "coarse" (with ties), "special" (NaN and inf), a limit for indices, or a
+    range from which they are drawn without repeats.
+    """
 
     shape: tuple
     dtype: torch.dtype
     layout: str
-    values: str | int
+    values: str | int | range
     seed: int
 
     def make(self, device="cpu", *, wide=False):
-        data = self._data()
+        data = self._data.clone()
         data = widened(data) if wide else data
         rank = len(self.shape)
         if not rank or self.layout == "dense":
@@ -48,8 +53,11 @@ class Leaf:
         whole = torch.full(room, filler, dtype=data.dtype, device=device)
         return whole[..., 1::step][..., : self.shape[-1]].copy_(data)
 
+    @cached_property
     def _data(self):
         generator = torch.Generator().manual_seed(self.seed)
+        if isinstance(self.values, range):
+            return torch.randperm(len(self.values), generator=generator)[: self.shape[0]]
         if isinstance(self.values, int):
             return torch.randint(self.values, self.shape, generator=generator).to(self.dtype)
         data = torch.randn(self.shape, generator=generator, dtype=torch.float64)

@@ -1,38 +1,20 @@
 """The steps that random programs are made of. Each writes a line or a few."""
 
-import contextlib
 import math
-import warnings
 
 import torch
 
 from tests.fuzz.program import Kind
-from tests.fuzz.writer import DTYPES, FLOATS, INTEGERS, Rejected, Writer
+from tests.fuzz.writer import DTYPES, FLOATS, INTEGERS, Rejected
 
-_STEPS = []
+STEPS = []
 _SOME = range(1, 6)
 _NUMBERS = (*FLOATS, *INTEGERS)
-# Starts from which sums are long enough to split, and tensors large enough for several tiles.
-_ROOMY_SHAPES = (
-    *((5, 130), (33, 96), (2, 17, 72), (2, 40, 48), (3, 600), (520, 6), (2, 2, 35, 24)),
-    *((1, 32, 5, 6), (2, 20, 4, 7), (1, 48, 19), (2, 12, 9, 11), (1, 16, 3, 4, 5), (1, 6, 20, 21)),
-)
-
-
-def random_program(random):
-    w = Writer(random)
-    if w.chance(0.6):
-        w.values.append(w.leaf(w.one_of(*_ROOMY_SHAPES), w.one_of(*FLOATS)))
-    with warnings.catch_warnings(action="ignore"):
-        for _ in range(w.between(2, 9)):
-            with contextlib.suppress(Rejected):
-                w.one_of(*_STEPS)(w)
-    return w.finished()
 
 
 def step(weight):
     def register(function):
-        _STEPS.extend([function] * weight)
+        STEPS.extend([function] * weight)
         return function
 
     return register
@@ -143,8 +125,8 @@ def cut(w, x=None):
 
 
 @step(4)
-def rearrange(w):
-    x = w.pick(_SOME)
+def rearrange(w, x=None):
+    x = x or w.pick(_SOME)
     axis, count = w.axis(x), w.between(2, 4)
     sides = [w.between(-1, 3) for _ in range(2 * w.between(1, min(2, w[x].ndim)))]
     spread = (*[-1] * axis, count, *[-1] * (w[x].ndim - axis))
@@ -363,23 +345,3 @@ def attend(w):
         scores = w.emit(f"{scores} + {mask}", Kind.ROUNDS)
     weights = w.emit(f"{scores}.softmax({w.one_of(-1, -1, -1, -2)})", Kind.ROUNDS)
     return w.emit(f"{weights} @ {v}", Kind.MULTIPLIES)
-
-
-@step(3)
-def mutate(w):
-    target = w.pick(_SOME, _NUMBERS)
-    if w.chance(0.6):
-        target = w.one_of(cut, permute)(w, target)
-    tensor = w[target]
-    if _repeats_memory(tensor) or any(
-        leaf.layout == "expanded" and w.shares_memory(name, target)
-        for name, leaf in w.program.leaves.items()
-    ):
-        raise Rejected  # of two writes to one place, either may be the last
-    other = w.partner(tensor.shape, tensor.dtype, broadcasts=True)
-    w.overwrite(target, w.emit(f"{target} {w.one_of(*'+*')} {other}", Kind.ARITHMETIC))
-
-
-def _repeats_memory(tensor):
-    memory = torch.arange(tensor.untyped_storage().nbytes() + 1)
-    return memory.as_strided(tensor.shape, tensor.stride()).unique().numel() < tensor.numel()

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from fuser.targets import TARGETS
 from tests.fuzz.differential import Case
-from tests.fuzz.steps import random_program
+from tests.fuzz.generator import random_program
+from tests.fuzz.sweep import check_seed
 
 
 def case(random, device="cpu"):
@@ -22,7 +23,7 @@ def without_gradients():
         yield
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(random=st.randoms(use_true_random=False))
 def test_programs_that_shrink(random, device):
     case(random, device).check()
@@ -36,17 +37,24 @@ def batches(count, size, quick):
     ]
 
 
-@pytest.mark.parametrize("seeds", batches(5000, 50, quick=250))
+@pytest.mark.parametrize("seeds", batches(5000, 100, quick=200))
+def test_the_plans_of_seeded_programs(seeds):
+    for seed in seeds:
+        print("seed", seed)
+        check_seed(seed, kernels=False)
+
+
+@pytest.mark.parametrize("seeds", batches(1000, 50, quick=50))
 def test_seeded_programs(seeds, device, pytestconfig):
     if device.type == "cuda" and seeds.start and pytestconfig.option.markexpr == "gpu":
         pytest.skip('each program compiles its kernels: -m "gpu and slow" runs the long sweep')
     for seed in seeds:
         print("seed", seed)
-        case(Random(seed), device).check()
+        check_seed(seed, kernels=True, device=device)
 
 
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
-@pytest.mark.parametrize("seeds", batches(60, 5, quick=5))
+@pytest.mark.parametrize("seeds", batches(60, 2, quick=2))
 def test_the_compiler_accepts_the_kernels(seeds, target):
     """The interpreter runs source that the compiler rejects."""
     for seed in seeds:

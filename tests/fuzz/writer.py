@@ -3,6 +3,7 @@
 import math
 import re
 
+import numpy as np
 import torch
 
 from tests.fuzz.program import LAYOUTS, Kind, Leaf, Line, Program, namespace, widened
@@ -10,9 +11,9 @@ from tests.fuzz.program import LAYOUTS, Kind, Leaf, Line, Program, namespace, wi
 FLOATS = (torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 DTYPES = (*FLOATS, *FLOATS, *INTEGERS, torch.bool)
-MOST_ELEMENTS = 12_000
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 15, 16, 17, 24, 31, 32, 33, 48, 65, 130, 300)
 _LARGEST_VALUE = 3000
+_NAMES = re.compile(r"\b[xwv]\d+\b")
 
 
 class Rejected(Exception):
@@ -20,10 +21,13 @@ class Rejected(Exception):
 
 
 class Writer:
-    """A value is `exact` if every right implementation gives the same bits for it."""
+    """A program being written. Its tensors have about `most_elements` at the most.
 
-    def __init__(self, random):
-        self.random, self.program = random, Program()
+    A value is `exact` if every right implementation gives the same bits for it.
+    """
+
+    def __init__(self, random, most_elements=12_000):
+        self.random, self.program, self.most_elements = random, Program(), most_elements
         self.exact, self.values = set(), []
         self._eager, self._wide = namespace(), namespace(wide=True)
         self._has_specials, self._has_empties = self.chance(0.15), self.chance(0.08)
@@ -48,7 +52,7 @@ class Writer:
     def shape(self, rank):
         sizes = []
         for _ in range(rank):
-            sizes.append(self.size(MOST_ELEMENTS // 2 // max(1, math.prod(sizes))))
+            sizes.append(self.size(self.most_elements // 2 // max(1, math.prod(sizes))))
         return tuple(self.random.sample(sizes, rank))
 
     def axis(self, name):
@@ -56,14 +60,15 @@ class Writer:
             raise Rejected
         return self.between(0, self[name].ndim - 1)
 
-    def leaf(self, shape, dtype, values=None):
-        if math.prod(shape) > 2 * MOST_ELEMENTS:
+    def leaf(self, shape, dtype, values=None, layout=None):
+        if math.prod(shape) > 2 * self.most_elements:
             raise Rejected
         number = len(self.program.leaves)
         name = f"{self.one_of('x', 'w') if number else 'x'}{number}"
         special = self._has_specials and self.chance(0.4)
         values = values or ("special" if special else self.one_of("normal", "normal", "coarse"))
-        leaf = Leaf(tuple(shape), dtype, self.one_of(*LAYOUTS), values, self.between(0, 999))
+        layout = "dense" if isinstance(values, range) else layout or self.one_of(*LAYOUTS)
+        leaf = Leaf(tuple(shape), dtype, layout, values, self.between(0, 999))
         self.program.leaves[name] = leaf
         self._eager[name], self._wide[name] = leaf.make(), leaf.make(wide=True)
         self.exact.add(name)
@@ -104,42 +109,67 @@ class Writer:
 
     def emit(self, expression, kind):
         value, wide = self._evaluated(expression)
-        size = wide.double().nan_to_num(0, 0, 0).abs()
-        is_float = value.is_floating_point()
-        if value.numel() > MOST_ELEMENTS or value.ndim > 5:
-            raise Rejected
-        if is_float and ((size > _LARGEST_VALUE).any() or not _same_specials(value, wide)):
-            raise Rejected
-        same = bool(((widened(value) == wide) | wide.isnan()).all())
-        operands = re.findall(r"\b[xwv]\d+\b", expression)
-        exact = same and self.exact.issuperset(operands)
-        exact &= kind in (Kind.MOVES, Kind.ARITHMETIC) or not is_float
-        if not (is_float or exact):
-            raise Rejected
+        exact = self._is_exact(expression, kind, value, wide)
         name = f"v{len(self.program.lines)}"
-        rounds_to = None if exact or kind is Kind.MOVES else value.dtype
-        self.program.lines.append(Line(name, expression, rounds_to, kind is Kind.MULTIPLIES))
+        self._append(name, expression, kind, exact, value.dtype)
         self._eager[name], self._wide[name] = value, wide
         self.values.append(name)
         self.exact |= {name} if exact else set()
         return name
 
-    def overwrite(self, target, source):
-        """Copies `source`, which shares no memory with it, into `target`."""
-        expression = f"{target}.copy_({source})"
+    def change(self, target, method, kind):
+        """Calls an in-place `method`, such as `add_(x1)`, on `target`."""
+        self._require_one_result(target, _NAMES.findall(method))
+        expression = f"{target}.{method}"
+        exact = self._is_exact(expression, kind, *self._evaluated(f"{target}.clone().{method}"))
         self._evaluated(expression)
-        self.program.lines.append(Line("_", expression))
-        if source not in self.exact:
+        self._append("_", expression, kind, exact, self[target].dtype)
+        if not exact:
             self.exact = {name for name in self.exact if not self.shares_memory(name, target)}
+
+    def _require_one_result(self, target, operands):
+        """A change has one right result if no element is written twice, or written and read."""
+        if any(
+            leaf.layout == "expanded" and self.shares_memory(name, target)
+            for name, leaf in self.program.leaves.items()
+        ):
+            raise Rejected
+        written = _addresses(self[target])
+        read = (_addresses(self[name]) for name in operands if self.shares_memory(name, target))
+        if len(written) < self[target].numel() or not all(map(written.isdisjoint, read)):
+            raise Rejected
+
+    def _is_exact(self, expression, kind, value, wide):
+        """Rejects a value that is too large, or that has no one right answer."""
+        if value.numel() > self.most_elements or value.ndim > 5:
+            raise Rejected
+        exact = self.exact.issuperset(_NAMES.findall(expression))
+        if not value.is_floating_point():
+            if not (exact and torch.equal(value, wide)):
+                raise Rejected
+            return True
+        if kind is Kind.MOVES and exact:
+            return True
+        value, wide = value.double().numpy(), wide.numpy()
+        finite = np.isfinite(wide)
+        specials = np.array_equal(value[~finite], wide[~finite], equal_nan=True)
+        value, wide = value[finite], wide[finite]
+        if not (specials and np.isfinite(value).all()) or (abs(wide) > _LARGEST_VALUE).any():
+            raise Rejected
+        return exact and kind is Kind.ARITHMETIC and bool((value == wide).all())
+
+    def _append(self, name, expression, kind, exact, dtype):
+        rounds_to = None if exact or kind is Kind.MOVES else dtype
+        self.program.lines.append(Line(name, expression, rounds_to, kind is Kind.MULTIPLIES))
 
     def shares_memory(self, first, second):
         return len({self[name].untyped_storage().data_ptr() for name in (first, second)}) == 1
 
-    def finished(self):
-        """Every value that no line reads is a result, and so are a few that are read."""
+    def finished(self, kept):
+        """Every value that no line reads is a result, and so is a share `kept` of the others."""
         text = " ".join(line.expression for line in self.program.lines)
         read = set(re.findall(r"\w+", text))
-        results = [name for name in self.values if name not in read or self.chance(0.08)]
+        results = [name for name in self.values if name not in read or self.chance(kept)]
         self.program.results = results or self.values[-1:] or [self.pick()]
         used = read | set(self.program.results)
         self.program.leaves = {k: v for k, v in self.program.leaves.items() if k in used}
@@ -147,12 +177,13 @@ class Writer:
 
     def _evaluated(self, expression):
         try:
-            return eval(expression, self._eager), widened(eval(expression, self._wide))
+            code = compile(expression, "<line>", "eval")
+            return eval(code, self._eager), widened(eval(code, self._wide))
         except (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError):
             raise Rejected from None
 
 
-def _same_specials(value, wide):
-    return all(
-        torch.equal(f(value), f(wide)) for f in (torch.isnan, torch.isposinf, torch.isneginf)
-    )
+def _addresses(tensor):
+    memory = torch.arange(tensor.untyped_storage().nbytes() // tensor.itemsize + 1)
+    places = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return set(places.flatten().tolist())
