@@ -12,9 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
-import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
-
+from fuser.compat.triton import TensorHandle, tl
 from fuser.runtime import interpreter
 
 
@@ -123,14 +121,14 @@ def _first(value, *layouts):
 
 
 def _make(function, count, *arguments):
-    """Drops the layout. The interpreter's own functions exist only while it runs."""
+    """Drops the layout."""
     return getattr(tl, function)(*arguments[:count])
 
 
 def install(monkeypatch):
     processor = Processor()
     layouts = ("BlockedLayout", "SliceLayout", "NVMMADistributedLayout")
-    stand_ins = {
+    intrinsics = {
         "gl": SimpleNamespace(
             **dict.fromkeys(layouts, _first),
             **{f: partial(_make, f, n) for f, n in [("arange", 2), ("zeros", 2), ("full", 3)]},
@@ -156,5 +154,5 @@ def install(monkeypatch):
         "async_load": processor.copy,
         "shaped_for": lambda descriptor, slot: slot,
     }
-    monkeypatch.setattr(interpreter, "_STAND_INS", interpreter._STAND_INS | stand_ins)
+    monkeypatch.setattr(interpreter, "_INTRINSICS", interpreter._INTRINSICS | intrinsics)
     monkeypatch.setattr(tl.tensor_descriptor, "layout", None, raising=False)

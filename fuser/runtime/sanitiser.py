@@ -1,4 +1,4 @@
-"""Holds each load and store of an interpreted kernel to the tensor that its pointer came from.
+"""The memory sanitiser: it checks that an interpreted kernel's accesses stay inside their tensors.
 
 A kernel is given made-up addresses, each parameter's far from all the others, so an access that
 strays cannot pass for one of a neighbour in the arena.
@@ -20,12 +20,12 @@ _MIDDLE = 1 << (_REGION_BITS - 1)
 
 
 def poison(memory: Tensor) -> None:
-    """For bytes. It reads as NaN in every float type."""
+    """Fills a tensor of bytes with a pattern that reads as NaN in every float type."""
     memory.fill_(0xFF)
 
 
-class Guards:
-    """The tensors of one launch. `addresses` are what its kernel is to be given."""
+class MemorySanitiser:
+    """The checks for one launch. `addresses` are the pointers to give its kernel."""
 
     def __init__(self, kernel: Kernel, tensors: Sequence[Tensor]) -> None:
         self._kernel, self._tensors = kernel, tensors
@@ -37,7 +37,7 @@ class Guards:
         self._is_early = False
         for number, (_, pointer) in enumerate(kernel.pointers):
             if pointer.aligned and self._starts[number] % 16:
-                raise self._fault(number, "counts on a 16-byte boundary that there is not at")
+                raise self._fault(number, "wrongly assumes a 16-byte boundary at")
 
     def start_program(self) -> None:
         """Until it waits, a program may run beside the launch before it."""
