@@ -10,13 +10,12 @@ from rich.table import Table
 
 from fuser.api.options import Options
 from fuser.api.sources import source_of
+from fuser.codegen.templates import TEMPLATES
 from fuser.report.plan import Plan
 from fuser.targets import target_named
 from perf.files import read_records, write_json
 from perf.tables import table_of
 from perf.workloads import WORKLOADS, Case, tf32
-
-_CONTRACTING = ("matmul", "conv", "chain", "persistent", "specialised", "attention")
 
 
 class Exported:
@@ -126,7 +125,7 @@ def build_plan(plan: Plan) -> Built:
     contracting = [
         each
         for each in builds
-        if each.template in _CONTRACTING and not each.name.endswith("_merge")
+        if TEMPLATES[each.template].tensor_cores and not each.name.endswith("_merge")
     ]
     return Built(
         seconds=time.monotonic() - start,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fuser.fusion.candidates import ranked_configs
+from fuser.codegen.configs import ranked_configs
 from fuser.runtime.schedule import Generated
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fuser.api.sources import Source
+from fuser.codegen.configs import untuned_config
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
-from fuser.fusion.candidates import untuned_config
 from fuser.fusion.choices import USUAL, Choices
 from fuser.fusion.siblings import Bundle
 from fuser.passes.precision import Precision

@@ -52,7 +52,7 @@ def _ladder(
 
 
 def _tiles(schedule: Schedule) -> list[tuple[int, int]]:
-    return [(step.config.rows, step.config.columns) for step in schedule.generated]
+    return [(step.config.block_m, step.config.block_n) for step in schedule.generated]
 
 
 def _nudged(sizes: Sizes, by: int, skew: int) -> Sizes:

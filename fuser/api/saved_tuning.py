@@ -12,10 +12,10 @@ import torch
 import triton
 from pydantic import TypeAdapter
 
+from fuser.codegen.configs import is_like_any, offered_configs
 from fuser.frontends.fallbacks import leaves
 from fuser.frontends.saved.container import require
 from fuser.frontends.saved.schema import Tuning
-from fuser.fusion.candidates import is_like_any, offered_configs
 from fuser.fusion.choices import Choices
 from fuser.fusion.large_tiles import specialised_configs
 from fuser.fusion.siblings import Bundle
@@ -91,7 +91,14 @@ def _require_well_formed(config: Config) -> None:
         require(not isinstance(field, int) or field <= _LARGEST_KNOB, "a knob is too large")
         for leaf in leaves(field):
             require(_IDENTIFIER.fullmatch(leaf) if isinstance(leaf, str) else leaf >= 0, "bad knob")
-    counts = config.rows, config.columns, config.warps, config.stages, config.split, config.rounds
+    counts = (
+        config.block_m,
+        config.block_n,
+        config.warps,
+        config.stages,
+        config.split,
+        config.rounds,
+    )
     require(config.library or min(counts) > 0, "a count is zero")
 
 

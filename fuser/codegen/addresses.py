@@ -91,8 +91,8 @@ class Addresses:
 
 
 def _needs_int64(index: Index) -> bool:
-    reach = sum(abs(factor) * max(map(abs, atom.span)) for atom, factor in index.terms)
-    return reach + abs(index.constant) >= _INT32_LIMIT
+    extent = sum(abs(factor) * max(map(abs, atom.span)) for atom, factor in index.terms)
+    return extent + abs(index.constant) >= _INT32_LIMIT
 
 
 def _sum(terms: list[tuple[int, str]], constant: int) -> str:

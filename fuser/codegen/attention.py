@@ -10,7 +10,7 @@ from fuser.codegen.contraction import dot_precision
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim, named_parts
-from fuser.fusion.geometry import VECTOR, Heads, fit
+from fuser.fusion.geometry import VECTOR, AttentionShape, fit
 from fuser.fusion.group import Group
 from fuser.ir.index import Index, unravel
 from fuser.ir.matching import Element
@@ -52,10 +52,10 @@ class _Projection:
     @classmethod
     def of(cls, node: Contract, group: Group, config: Config) -> "_Projection":
         assert group.anchor
-        reads = group.cone(Element.of(group.anchor.source)).reads
+        reads = group.slice(Element.of(group.anchor.source)).reads
         depth = math.prod(node.depth)
         across, down = (
-            Dim(f"inner_{n}", depth, fit(config.depth, depth, VECTOR)) for n in ("across", "down")
+            Dim(f"inner_{n}", depth, fit(config.block_k, depth, VECTOR)) for n in ("across", "down")
         )
         a, b = map(Element.of, node.operands)
         return cls(node, next(read for read in reads if read.node is node), a, b, across, down)
@@ -77,11 +77,11 @@ class _Projection:
 def attention(group: Group, config: Config, target: Target) -> list[Stage]:
     node = group.anchor
     assert isinstance(node, Attention)
-    size, body = Heads.of(node), Body(group, target, config.varying)
+    size, body = AttentionShape.of(node), Body(group, target, config.varying)
     q, k, v, *extras = map(Element.of, node.operands)
     batch = body.dim("batch", size.batch)
-    query = body.dim("query", size.queries, config.rows, VECTOR)
-    key = body.dim("key", size.keys, config.columns, VECTOR)
+    query = body.dim("query", size.queries, config.block_m, VECTOR)
+    key = body.dim("key", size.keys, config.block_n, VECTOR)
     value = replace(key, name="value")
 
     def scope(row: Dim, column: Dim, start: int = 0) -> Scope:

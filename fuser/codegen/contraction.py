@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from fuser.codegen.body import Body
+from fuser.codegen.reductions import split_outputs, two_pass_reductions
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
-from fuser.codegen.sweeps import split_outputs, sweeps_in_two_passes
 from fuser.codegen.tiles import Dim, named_parts
-from fuser.fusion.geometry import VECTOR, Product, ceil_div, fit, power_of_two
+from fuser.fusion.geometry import VECTOR, GemmShape, ceil_div, fit, power_of_two
 from fuser.fusion.group import Group
 from fuser.ir.index import ZERO, Index, Point, Shape, unravel
 from fuser.ir.matching import Element
@@ -76,7 +76,7 @@ class _Inner:
         batch = unravel(ZERO, node.batch)
         left = batch + unravel(row.index, node.rows) + unravel(across.index, node.depth)
         right = batch + unravel(middle.index, node.columns) + unravel(down.index, node.depth)
-        reads = body.group.cone(Element.of(body.group.contractions[0].source)).reads
+        reads = body.group.slice(Element.of(body.group.contractions[0].source)).reads
         return cls(
             across,
             down,
@@ -128,21 +128,21 @@ class _Addend:
         return cls(across, down, steps, factor(row, node.rows, across), rights, a, b)
 
 
-def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
+def matmul(group: Group, config: Config, target: Target, *, by_tap: bool = False) -> list[Stage]:
     node, body = group.contractions[0], Body(group, target, config.varying)
-    size = Product.of(node, config.template)
+    size = GemmShape.of(node, by_tap=by_tap)
     batch, tap = body.dim("batch", size.batch), Dim("tap", size.taps)
-    row = body.dim("row", size.rows, config.rows, VECTOR)
-    whole = body.dim("column", size.columns, config.columns, VECTOR)
-    across = body.dim("across", size.channels, config.depth, VECTOR)
+    row = body.dim("row", size.m, config.block_m, VECTOR)
+    whole = body.dim("column", size.n, config.block_n, VECTOR)
+    across = body.dim("across", size.channels, config.block_k, VECTOR)
     width, column_tiles = whole.tile, whole.tiles
     steps = ceil_div(size.taps * across.tiles, config.split)
     split = config.split if across.varies else ceil_div(size.taps * across.tiles, steps)
     # The last of a split's sums may run past the end of the depth.
-    if config.template == "conv":
-        tap = replace(tap, reach=ceil_div(split * steps, across.tiles))
+    if by_tap:
+        tap = replace(tap, extent=ceil_div(split * steps, across.tiles))
     else:
-        across = replace(across, reach=split * steps * across.tile)
+        across = replace(across, extent=split * steps * across.tile)
     down = replace(across, name="down")
 
     def factor(side: Dim, depth: Dim, shape: Shape) -> Scope:
@@ -151,8 +151,8 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
         return Scope(body, outer + inner, [batch, tap, side, depth])
 
     def part(suffix: str, start: int, tile: int) -> _Part:
-        reach = (column_tiles - 1) * width + start + tile
-        column = replace(whole, name="column" + suffix, tile=tile, reach=reach)
+        extent = (column_tiles - 1) * width + start + tile
+        column = replace(whole, name="column" + suffix, tile=tile, extent=extent)
         products = [
             _Product(
                 f"acc{gate}{suffix}",
@@ -179,7 +179,7 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
         scratch,
         parts=parts,
         addend=group.addend
-        and _Addend.of(body, group.addend, config.depth, split, batch, row, columns),
+        and _Addend.of(body, group.addend, config.block_k, split, batch, row, columns),
         left=factor(row, across, node.rows),
         batch=batch,
         row=row,
@@ -191,7 +191,7 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
         steps=steps,
         split=split,
         counted=config.counted,
-        sweeps=sweeps_in_two_passes(body),
+        reductions=two_pass_reductions(body),
         inner=group.inner and _Inner.of(body, group.inner, row, across),
         band=math.gcd(row.tiles, _BAND) if column_tiles > _BAND and is_steady else 1,
         preloads=(split == 1 or config.counted)
@@ -207,14 +207,14 @@ def matmul(group: Group, config: Config, target: Target) -> list[Stage]:
 
 def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
     (node,) = body.group.contractions
-    size = Product.of(node, "matmul")
+    size = GemmShape.of(node)
     batch = body.dim("batch", size.batch)
     height, block_width = body.group.block or (1, 1)
     if block_width > 1:
-        column = body.dim("column", size.columns, least=width)
+        column = body.dim("column", size.n, least=width)
     else:
-        column = body.dim("column", size.columns, 64 if height == 1 else VECTOR)
-    row = body.dim("row", size.rows, _SUM_TILE // column.tile if height == 1 else 1, height)
+        column = body.dim("column", size.n, 64 if height == 1 else VECTOR)
+    row = body.dim("row", size.m, _SUM_TILE // column.tile if height == 1 else 1, height)
     return render_stage(
         "split_sum",
         body,
@@ -225,7 +225,7 @@ def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
         row=row,
         column=column,
         split=split,
-        sweeps=sweeps_in_two_passes(body),
+        reductions=two_pass_reductions(body),
         **contraction_context(body.group, node),
     )
 

@@ -5,7 +5,7 @@ from fuser.codegen.contraction import contraction_context, result_point
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim
-from fuser.fusion.geometry import Product, fit
+from fuser.fusion.geometry import GemmShape, fit
 from fuser.fusion.group import Group
 from fuser.ir.index import Index, unravel
 from fuser.ir.nodes import Contract
@@ -15,11 +15,11 @@ from fuser.targets.config import Config
 
 def depthwise(group: Group, config: Config, target: Target) -> list[Stage]:
     (node,) = group.contractions
-    size, body = Product.of(node, config.template), Body(group, target, config.varying)
-    row = body.dim("row", size.rows, config.rows)
-    column = body.dim("column", size.batch * size.columns, config.columns)
+    size, body = GemmShape.of(node), Body(group, target, config.varying)
+    row = body.dim("row", size.m, config.block_m)
+    column = body.dim("column", size.batch * size.n, config.block_n)
     tap = Dim("tap", size.channels)
-    batch, within = unravel(column.index, (size.batch, size.columns))
+    batch, within = unravel(column.index, (size.batch, size.n))
     stage = render_stage(
         "depthwise",
         body,
@@ -36,11 +36,11 @@ def depthwise(group: Group, config: Config, target: Target) -> list[Stage]:
 
 def matvec(group: Group, config: Config, target: Target) -> list[Stage]:
     (node,) = group.contractions
-    size, body = Product.of(node, config.template), Body(group, target)
-    vector = Dim("vector", size.batch * size.rows)
-    column = Dim("column", size.columns, fit(config.columns, size.columns))
-    down = Dim("down", size.channels, fit(config.depth, size.channels))
-    batch, row = unravel(vector.index, (size.batch, size.rows))
+    size, body = GemmShape.of(node), Body(group, target)
+    vector = Dim("vector", size.batch * size.m)
+    column = Dim("column", size.n, fit(config.block_n, size.n))
+    down = Dim("down", size.channels, fit(config.block_k, size.channels))
+    batch, row = unravel(vector.index, (size.batch, size.m))
     stage = render_stage(
         "matvec",
         body,

@@ -7,29 +7,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fuser.codegen import attention, contraction, direct, large_tiles, streaming
 from fuser.codegen.body import Pointer, Window
 from fuser.codegen.literals import Number, Text
 from fuser.codegen.stage import ENVIRONMENT, Stage
+from fuser.codegen.templates import TEMPLATES
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import short_name
 from fuser.targets import Target
 from fuser.targets.config import Config
 
-_FORMS = {
-    "pointwise": streaming.pointwise,
-    "rows": streaming.rows,
-    "group_norm": streaming.group_norm,
-    "normalise": streaming.normalise,
-    "matmul": contraction.matmul,
-    "conv": contraction.matmul,
-    "chain": contraction.matmul,
-    "persistent": large_tiles.persistent,
-    "specialised": large_tiles.specialised,
-    "matvec": direct.matvec,
-    "depthwise": direct.depthwise,
-    "attention": attention.attention,
-}
 # Past this many points, a tile's variables could overflow 32 bits.
 _NARROW_SPACE = (1 << 31) - (1 << 24)
 
@@ -111,7 +97,8 @@ def render(bundle: Bundle, config: Config, target: Target) -> Rendering:
 def draft(bundle: Bundle, config: Config, target: Target) -> tuple[Rendering, set[tuple[str, int]]]:
     """The kernels with nothing lifted and counts still marked, and their variables' ranges."""
     distinct = {group.signature: group for group in bundle}
-    rendered = {key: _FORMS[config.template](g, config, target) for key, g in distinct.items()}
+    template = TEMPLATES[config.template]
+    rendered = {key: template.render(g, config, target) for key, g in distinct.items()}
     stages = [rendered[group.signature] for group in bundle]
     kernels = tuple(
         _kernel(
@@ -167,8 +154,8 @@ def _kernel(bundle: Bundle, stages: dict[int, Stage], config: Config, turn: int)
         wide=any(math.prod(group.space) >= _NARROW_SPACE for group in bundle),
     )
     pointers = tuple((number, pointer) for _, number, pointer in parameters.values())
-    reach = max(max(bundle[n].reach, 4 * stage.scratch) for n, stage in stages.items())
-    return Kernel(name, source, pointers, int(programs), config, near=reach < 1 << 31)
+    extent = max(max(bundle[n].extent_bytes, 4 * stage.scratch) for n, stage in stages.items())
+    return Kernel(name, source, pointers, int(programs), config, near=extent < 1 << 31)
 
 
 def _as_text(name: str) -> str:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from fuser.codegen.body import Body, Window
 from fuser.codegen.contraction import contraction_context, dot_precision, held_element, result_point
+from fuser.codegen.reductions import two_pass_reductions
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
-from fuser.codegen.sweeps import sweeps_in_two_passes
 from fuser.codegen.tiles import Dim, named_parts
 from fuser.fusion.group import Group
-from fuser.fusion.large_tiles import Tiling
+from fuser.fusion.large_tiles import WARP_GROUPS, Tiling
 from fuser.fusion.operands import Operand, Term, terms_of
 from fuser.ir.index import ZERO, Index, Shape
 from fuser.ir.matching import Element
@@ -79,13 +79,13 @@ def specialised(group: Group, config: Config, target: Target) -> list[Stage]:
 def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stage:
     node, body = group.contractions[0], Body(group, target)
     tiling = Tiling.of(group, terms_of(group), config)
-    reach = math.prod(tiling.boxes) * config.rows
-    row = Dim("row", math.prod(tiling.extent), tiling.height, reach)
+    extent = math.prod(tiling.boxes) * config.block_m
+    row = Dim("row", math.prod(tiling.extent), tiling.height(WARP_GROUPS if gluon else 1), extent)
 
     gates = dict(zip(("", "_gate"), group.contractions, strict=False))
     _, block_width = group.block or (1, 1)
-    live = len(gates) + bool(group.swept)
-    widest = max(block_width, _PIECE // row.tile // live) if gluon else config.columns
+    live = len(gates) + bool(group.reductions)
+    widest = max(block_width, _PIECE // row.tile // live) if gluon else config.block_n
 
     def pieces(suffix: str, start: int, width: int, halved: list[str]) -> list[_Piece]:
         results = {f"acc{gate}{suffix}": held_element(group, each) for gate, each in gates.items()}
@@ -99,7 +99,9 @@ def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stag
         return [_Piece(first, column, scope, results, halved)]
 
     def load(name: str, operand: Operand, box: Shape, *corner: Index) -> _Load:
-        window = Window(operand.start, operand.shape, operand.strides, (*box, config.depth), gluon)
+        window = Window(
+            operand.start, operand.shape, operand.strides, (*box, config.block_k), gluon
+        )
         return _Load(name, body.descriptor(operand.tensor, window), _text(*corner))
 
     def loop(term: Term) -> _Loop:
@@ -110,7 +112,7 @@ def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stag
         )
         return _Loop(tiling.steps(term), [left, *rights])
 
-    parts = named_parts(config.columns)
+    parts = named_parts(config.block_n)
     products = [
         _Product(f"acc{gate}{suffix}", f"b{gate}{suffix}", n, width, tiling.first_column + start)
         for suffix, start, width in parts
@@ -129,7 +131,7 @@ def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stag
         itemsize=node.source.dtype.itemsize,
         parameters=body.pointers.values(),
         text=_text,
-        sweeps=sweeps_in_two_passes(body),
+        reductions=two_pass_reductions(body),
         precision=dot_precision(node, node.source, target),
         **contraction_context(group, node),
     )

@@ -13,7 +13,7 @@ from fuser.codegen.addresses import Addresses
 from fuser.codegen.body import Body
 from fuser.codegen.scalars import Value, converted, triton_type, typed
 from fuser.codegen.tiles import Dim, times
-from fuser.fusion.cone import arguments
+from fuser.fusion.slices import arguments
 from fuser.ir.bounds import ALWAYS, Mask, all_of, below, inside, mask_at
 from fuser.ir.index import Index, Point, as_index, axis_name, compose, ravel, variable, weighted_sum
 from fuser.ir.matching import Element
@@ -94,7 +94,7 @@ class Scope:
     def hoist(self, element: Element, *looped: Dim) -> str:
         """Computes, ahead of a loop, the statistics that the element needs and the loop keeps."""
         moving = {dim.name for dim in looped}
-        for part in self.body.group.cone(element).inner:
+        for part in self.body.group.slice(element).inner:
             carried = isinstance(part.node, Reduce) and part.node.carried
             if carried and self._variables(part).isdisjoint({*moving, None}):
                 self._value(part)
@@ -219,7 +219,7 @@ class Scope:
                 return self._concatenated(node, element)
             case Gather():
                 return self._gathered(node, point)
-            case Reduce() if node not in self.body.group.swept:
+            case Reduce() if node not in self.body.group.reductions:
                 return self._pooled(node, element)
         raise AssertionError(f"{node} is wanted at {point}, where its kernel does not hold it")
 

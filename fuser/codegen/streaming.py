@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fuser.codegen.body import Body
+from fuser.codegen.reductions import reductions_of, split_outputs, two_pass_reductions
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
-from fuser.codegen.sweeps import split_outputs, sweeps_in_two_passes, sweeps_of
 from fuser.codegen.tiles import Dim, bind
-from fuser.fusion.geometry import Grouped, ceil_div, fit, power_of_two, rows_and_columns
+from fuser.fusion.geometry import GroupNormShape, ceil_div, fit, power_of_two, rows_and_columns
 from fuser.fusion.group import Group
 from fuser.ir.index import Point
 from fuser.targets import Target
@@ -33,7 +33,7 @@ def rows(group: Group, config: Config, target: Target) -> list[Stage]:
         scope=Scope(body, binding, [row, column]),
         row=row,
         column=column,
-        sweeps=sweeps_in_two_passes(body),
+        reductions=two_pass_reductions(body),
         **split_outputs(group),
     )
     return [stage]
@@ -43,7 +43,7 @@ def rows(group: Group, config: Config, target: Target) -> list[Stage]:
 class _Tiling:
     """A program takes one of `chunks` runs of an image's pixels, and one of `blocks` of groups."""
 
-    size: Grouped
+    size: GroupNormShape
     image: Dim
     pixel: Dim
     channel: Dim
@@ -54,19 +54,28 @@ class _Tiling:
 
     @classmethod
     def of(cls, body: Body, config: Config) -> "_Tiling":
-        size = Grouped.of(body.group)
-        lanes = max(fit(config.columns, size.channels), power_of_two(size.width.size))
+        size = GroupNormShape.of(body.group)
+        lanes = max(fit(config.block_n, size.channels), power_of_two(size.width.size))
         block_groups = size.groups_per_tile(lanes)
         blocks = ceil_div(size.groups.size, block_groups)
-        pixel = body.dim("pixel", size.pixels.size, config.rows)
+        pixel = body.dim("pixel", size.pixels.size, config.block_m)
         chunk_pixels = ceil_div(pixel.tiles, config.split) * pixel.tile
         chunks = ceil_div(pixel.size, chunk_pixels)
         image = body.dim("image", size.images.size)
         channel = Dim("channel", size.channels, lanes, blocks * lanes)
-        pixel = replace(pixel, reach=chunks * chunk_pixels)
+        pixel = replace(pixel, extent=chunks * chunk_pixels)
         return cls(size, image, pixel, channel, chunk_pixels, chunks, block_groups, blocks)
 
-    def stage(self, template: str, body: Body, scratch: int = 0, /, **context: Any) -> Stage:
+    def stage(
+        self,
+        template: str,
+        body: Body,
+        scratch: int = 0,
+        /,
+        *,
+        every_chunk: bool = False,
+        **context: Any,
+    ) -> Stage:
         size, outputs = self.size, split_outputs(body.group)
         binding = bind(
             body.group.space,
@@ -75,7 +84,7 @@ class _Tiling:
             (size.groups.axes + size.width.axes, self.channel.index),
         )
         # One program is enough to write the statistics, if they are all that is wanted.
-        chunk_programs = self.chunks if outputs["outputs"] or template == "group_moments" else 1
+        chunk_programs = self.chunks if outputs["outputs"] or every_chunk else 1
         return render_stage(
             template,
             body,
@@ -90,39 +99,47 @@ class _Tiling:
 
 
 def group_norm(group: Group, config: Config, target: Target) -> list[Stage]:
-    def stage(template: str) -> Stage:
+    def stage(template: str, *, every_chunk: bool) -> Stage:
         body = Body(group, target, config.varying)
         tiling = _Tiling.of(body, config)
         # In fp32 elements: room for any type, with each table starting on 16 bytes.
         table_size = 4 * ceil_div(tiling.image.tiles * tiling.chunks * tiling.size.groups.size, 2)
         most_chunks = config.split if tiling.pixel.varies else tiling.chunks
-        chunk = Dim("chunk", most_chunks, power_of_two(most_chunks), reach=most_chunks)
-        scratch = 2 * len(group.swept) * table_size
+        chunk = Dim("chunk", most_chunks, power_of_two(most_chunks), extent=most_chunks)
+        scratch = 2 * len(group.reductions) * table_size
         return tiling.stage(
-            template, body, scratch, sweeps=sweeps_of(body), table_size=table_size, chunk=chunk
+            template,
+            body,
+            scratch,
+            every_chunk=every_chunk,
+            reductions=reductions_of(body),
+            table_size=table_size,
+            chunk=chunk,
         )
 
-    return [stage("group_moments"), stage("group_norm")]
+    return [stage("group_moments", every_chunk=True), stage("group_norm", every_chunk=False)]
 
 
 def normalise(group: Group, config: Config, target: Target) -> list[Stage]:
     body = Body(group, target, config.varying)
     tiling = _Tiling.of(body, config)
-    size, parts = tiling.size, next(iter(group.swept)).count
+    size, parts = tiling.size, next(iter(group.reductions)).count
     slots = power_of_two(tiling.block_groups)
-    row = Dim("group", size.groups.size, slots, reach=tiling.blocks * slots)
-    part = body.dim("part", parts, config.depth)
+    row = Dim("group", size.groups.size, slots, extent=tiling.blocks * slots)
+    part = body.dim("part", parts, config.block_k)
     binding = bind(
         group.space, (size.images.axes, tiling.image.index), (size.groups.axes, row.index)
     )
     merging = Scope(body, binding, [tiling.image, row, part])
     merging.binding["part"] = part.index
-    sweeps = sweeps_in_two_passes(body)
-    return [tiling.stage("normalise", body, sweeps=sweeps, merging=merging, row=row, part=part)]
+    reductions = two_pass_reductions(body)
+    return [
+        tiling.stage("normalise", body, reductions=reductions, merging=merging, row=row, part=part)
+    ]
 
 
 def _tile(body: Body, config: Config) -> tuple[Dim, Dim, Point]:
     down, across = rows_and_columns(body.group)
-    column = body.dim("column", across.size, config.columns)
-    row = body.dim("row", down.size, config.rows * config.columns // column.tile)
+    column = body.dim("column", across.size, config.block_n)
+    row = body.dim("row", down.size, config.block_m * config.block_n // column.tile)
     return row, column, bind(body.group.space, (down.axes, row.index), (across.axes, column.index))

@@ -17,7 +17,7 @@ class Dim:
     size: int
     tile: int = 1
     # How far the programs and their loops really count, where that is not to the last tile's end.
-    reach: int = 0
+    extent: int = 0
     varies: bool = False
 
     @property
@@ -28,7 +28,7 @@ class Dim:
     @property
     def guard(self) -> str | None:
         """The name of its in-range test, if it can be out of range."""
-        overruns = (self.reach or self.tiles * self.tile) > self.size
+        overruns = (self.extent or self.tiles * self.tile) > self.size
         return f"{self.name}_ok" if overruns or (self.varies and self.tile > 1) else None
 
     @property

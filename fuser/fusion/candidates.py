@@ -1,19 +1,18 @@
-"""The configs that can compute a bundle of groups on a target, best first by the cost model."""
+"""The configs that each template offers for a bundle of groups on a target."""
 
 import itertools
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fuser.fusion.cost import estimate_us, staged_bytes
+from fuser.fusion.cost import staged_bytes
 from fuser.fusion.geometry import (
     VECTOR,
-    Grouped,
-    Heads,
-    Product,
+    AttentionShape,
+    GemmShape,
+    GroupNormShape,
     ceil_div,
     fit,
     power_of_two,
@@ -22,7 +21,6 @@ from fuser.fusion.geometry import (
     tile_parts,
 )
 from fuser.fusion.group import Group
-from fuser.fusion.large_tiles import persistent_configs
 from fuser.fusion.siblings import Bundle
 from fuser.ir.graph import upstream
 from fuser.ir.nodes import Attention, Contract, Fill, Map, Node, Reduce
@@ -36,8 +34,6 @@ _REGISTERS = 128
 _PROLOGUE_REGISTERS = 48
 _MOST_CHUNKS = 256
 _MOST_VECTORS = 4
-# The model is rough and a launch is certain, so a second launch must promise this much.
-_WORTH_A_LAUNCH = 0.75
 # Elements in the tiles with which a group norm merges its statistics.
 _LARGEST_MERGE = 4096
 # Functions that no GPU has an instruction for. Their polynomials need registers of their own.
@@ -46,74 +42,35 @@ _POLYNOMIALS = {*FLOAT_FUNCTIONS, "pow", "atan2"} - {"exp", "exp2", "sqrt", "rsq
 _PACKED_DEPTH, _PACKED_BYTES = 32, 64
 
 
-def untuned_config(bundle: Bundle, target: Target) -> Config:
-    safe = [config for config in offered_configs(bundle, target) if not config.needs_measuring]
-    roomy = [config for config in safe if not _may_spill(bundle, config, target)]
-    ranked = _ranked(roomy or safe, bundle, target)
-    single = next((config for config in ranked if not config.has_second_launch), ranked[0])
-    best, plain = (estimate_us(bundle, config, target) for config in (ranked[0], single))
-    return ranked[0] if best < _WORTH_A_LAUNCH * plain else single
-
-
-def _may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
+def may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
     """Whether full accumulators leave too little for a second weight, a norm or a polynomial.
 
     From sm90 on, the operands stay in shared memory, which leaves room.
     """
     room = _REGISTERS * config.warps * target.warp_size
     return target.matrix_rows == VECTOR and any(
-        len(group.contractions) * config.rows * config.columns >= room
+        len(group.contractions) * config.block_m * config.block_n >= room
         and (
             len(group.contractions) > 1
-            or group.swept
+            or group.reductions
             or any(isinstance(node, Map) and node.op in _POLYNOMIALS for node in group.nodes)
         )
         for group in bundle
     )
 
 
-def ranked_configs(bundle: Bundle, target: Target) -> list[Config]:
-    return _ranked(offered_configs(bundle, target), bundle, target)
+def pointwise(bundle: Bundle, target: Target) -> Iterator[Config]:
+    if not isinstance(bundle[0].anchor, Attention | Contract | Reduce):
+        sides = zip(*map(rows_and_columns, bundle), strict=True)
+        tallest, widest = (max(axes.size for axes in side) for side in sides)
+        yield from _streaming("pointwise", tallest, widest, target)
 
 
-def _ranked(configs: Iterable[Config], bundle: Bundle, target: Target) -> list[Config]:
-    return sorted(dict.fromkeys(configs), key=lambda config: estimate_us(bundle, config, target))
-
-
-def offered_configs(bundle: Bundle, target: Target) -> Iterator[Config]:
-    anchor = bundle[0].anchor
-    if isinstance(anchor, Attention):
-        configs = _attention(anchor, bundle[0].inner, target)
-    elif isinstance(anchor, Contract) and anchor.uses_tensor_cores:
-        # The model cannot tell how operands are loaded, so descriptors come first to win its ties.
-        configs = itertools.chain(persistent_configs(bundle, target), _contraction(bundle, target))
-    elif isinstance(anchor, Contract):
-        size = Product.of(anchor, "depthwise")
-        configs = _streaming("depthwise", size.rows, size.batch * size.columns, target)
-    elif isinstance(anchor, Reduce) and anchor.covers:
-        configs = _normalise(bundle[0], target)
-    elif isinstance(anchor, Reduce):
-        configs = itertools.chain(_rows(bundle[0], target), _group_norm(bundle[0], target))
-    else:
-        rows, columns = zip(*map(rows_and_columns, bundle), strict=True)
-        tallest, widest = (max(axes.size for axes in side) for side in (rows, columns))
-        configs = _streaming("pointwise", tallest, widest, target)
-    return configs
-
-
-def is_like_any(config: Config, offered: Iterable[Config], bundle: Bundle) -> bool:
-    """Whether a config that may come from another size can compute the bundle, as those can."""
-    first = bundle[0]
-    height, width = first.block or (1, 2 if config.template == "chain" else 1)
-
-    def form(each: Config) -> object:
-        """With the sides of the tile that a reduction in the epilogue, or a chain, must span."""
-        return each.template, each.library, height > 1 and each.rows, width > 1 and each.columns
-
-    if form(config) not in map(form, offered):
-        return False
-    is_grouped = config.template in ("group_norm", "normalise")
-    return not is_grouped or config.columns >= Grouped.of(first).width.size
+def depthwise(bundle: Bundle, target: Target) -> Iterator[Config]:
+    node = bundle[0].anchor
+    if isinstance(node, Contract) and not node.uses_tensor_cores:
+        size = GemmShape.of(node)
+        yield from _streaming("depthwise", size.m, size.batch * size.n, target)
 
 
 def _streaming(template: str, rows: int, columns: int, target: Target) -> Iterator[Config]:
@@ -123,7 +80,9 @@ def _streaming(template: str, rows: int, columns: int, target: Target) -> Iterat
             yield Config(template, height, fit(elements // height, columns), warps=warps)
 
 
-def _rows(group: Group, target: Target) -> Iterator[Config]:
+def rows(bundle: Bundle, target: Target) -> Iterator[Config]:
+    if not _reduces_a_tensor(group := bundle[0]):
+        return
     rows, columns = rows_and_columns(group)
     whole = power_of_two(columns.size)
     least_rows = fit(VECTOR, rows.size) if reduces_across_memory(group) else 1
@@ -138,28 +97,46 @@ def _rows(group: Group, target: Target) -> Iterator[Config]:
             yield Config("rows", height, width, warps=max(1, warps))
 
 
-def _group_norm(group: Group, target: Target) -> Iterator[Config]:
+def group_norm(bundle: Bundle, target: Target) -> Iterator[Config]:
     """Only reductions that need none of the others can be merged from parts."""
-    sources = upstream((node.source for node in group.swept), stop=set(group.inputs).__contains__)
-    if not group.swept.keys().isdisjoint(sources):
+    if not _reduces_a_tensor(group := bundle[0]):
         return
-    size = Grouped.of(group)
+    sources = upstream(
+        (node.source for node in group.reductions), stop=set(group.inputs).__contains__
+    )
+    if not group.reductions.keys().isdisjoint(sources):
+        return
+    size = GroupNormShape.of(group)
     for config in _over_groups("group_norm", size, target):
-        slots = power_of_two(size.groups_per_tile(config.columns))
-        widest = max(power_of_two(config.split), config.columns if size.width.size > 1 else 1)
+        slots = power_of_two(size.groups_per_tile(config.block_n))
+        widest = max(power_of_two(config.split), config.block_n if size.width.size > 1 else 1)
         if config.split > 1 and slots * widest <= _LARGEST_MERGE:
             yield config
 
 
-def _normalise(group: Group, target: Target) -> Iterator[Config]:
-    size, parts = Grouped.of(group), next(iter(group.swept)).count
+def normalise(bundle: Bundle, target: Target) -> Iterator[Config]:
+    group = bundle[0]
+    if not (isinstance(group.anchor, Reduce) and group.anchor.covers):
+        return
+    size, parts = GroupNormShape.of(group), next(iter(group.reductions)).count
     for config in _over_groups("normalise", size, target):
-        slots = power_of_two(size.groups_per_tile(config.columns))
-        if slots == 1 or slots * config.columns <= _LARGEST_MERGE:
-            yield replace(config, depth=fit(max(1, config.rows * config.columns // slots), parts))
+        slots = power_of_two(size.groups_per_tile(config.block_n))
+        if slots == 1 or slots * config.block_n <= _LARGEST_MERGE:
+            yield replace(
+                config, block_k=fit(max(1, config.block_m * config.block_n // slots), parts)
+            )
 
 
-def _over_groups(template: str, size: Grouped, target: Target) -> Iterator[Config]:
+def spans_a_group(group: Group, config: Config) -> bool:
+    return config.block_n >= GroupNormShape.of(group).width.size
+
+
+def _reduces_a_tensor(group: Group) -> bool:
+    """As opposed to merging the partial statistics that its producer wrote."""
+    return isinstance(group.anchor, Reduce) and not group.anchor.covers
+
+
+def _over_groups(template: str, size: GroupNormShape, target: Target) -> Iterator[Config]:
     for elements, warps in target.space.streaming_tiles[-3:]:
         for lanes in (64, 128, 256):
             lanes = max(fit(lanes, size.channels), power_of_two(size.width.size))
@@ -170,101 +147,129 @@ def _over_groups(template: str, size: Grouped, target: Target) -> Iterator[Confi
                 yield Config(template, pixels, lanes, warps=warps, split=split)
 
 
-def _contraction(bundle: Bundle, target: Target) -> Iterator[Config]:
-    first, space = bundle[0], target.space
-    node = first.contractions[0]
-    # With few channels a step spans several taps, as a matmul's does.
-    by_tap = node.convolution and node.depth_rank > 1 and node.depth[-1] >= VECTOR
-    template = "chain" if first.inner else "conv" if by_tap else "matmul"
-    sizes = [Product.of(group.contractions[0], template) for group in bundle]
-    outputs = sum(size.batch * size.rows * size.columns for size in sizes)
-    gated = any(len(group.contractions) > 1 for group in bundle)
-    for rows, columns, depth, warps in _tiles(bundle, sizes, target):
-        steps = sizes[0].steps(depth)
-        tile = Config(template, rows, columns, depth)
-        staged = max(staged_bytes(group, tile) for group in bundle)
+def matmul(bundle: Bundle, target: Target) -> Iterator[Config]:
+    if (node := _tensor_core_anchor(bundle)) and not (bundle[0].inner or _steps_by_tap(node)):
+        yield from _gemm("matmul", bundle, target)
+
+
+def conv(bundle: Bundle, target: Target) -> Iterator[Config]:
+    if (node := _tensor_core_anchor(bundle)) and _steps_by_tap(node) and not bundle[0].inner:
+        yield from _gemm("conv", bundle, target, by_tap=True)
+
+
+def chain(bundle: Bundle, target: Target) -> Iterator[Config]:
+    if _tensor_core_anchor(bundle) and bundle[0].inner:
+        yield from _gemm("chain", bundle, target)
+
+
+def matvec(bundle: Bundle, target: Target) -> Iterator[Config]:
+    first, node = bundle[0], _tensor_core_anchor(bundle)
+    if not node or first.reductions or first.inner or first.addend or _is_gated(bundle):
+        return
+    if (size := GemmShape.of(node)).m <= _MOST_VECTORS:
+        tiles = itertools.product(target.space.streaming_tiles[-2:], (2, 8, 32))
+        for (elements, warps), block_n in tiles:
+            yield Config("matvec", 1, block_n, fit(elements // block_n, size.k), warps)
+
+
+def _tensor_core_anchor(bundle: Bundle) -> Contract | None:
+    node = bundle[0].anchor
+    return node if isinstance(node, Contract) and node.uses_tensor_cores else None
+
+
+def _steps_by_tap(node: Contract) -> bool:
+    """With few channels, a convolution's step spans several taps, as a matmul's does."""
+    return node.convolution and node.depth_rank > 1 and node.depth[-1] >= VECTOR
+
+
+def _is_gated(bundle: Bundle) -> bool:
+    return any(len(group.contractions) > 1 for group in bundle)
+
+
+def _gemm(name: str, bundle: Bundle, target: Target, *, by_tap: bool = False) -> Iterator[Config]:
+    space, itemsize = target.space, bundle[0].contractions[0].source.dtype.itemsize
+    sizes = [GemmShape.of(group.contractions[0], by_tap=by_tap) for group in bundle]
+    outputs, gated = sum(size.batch * size.m * size.n for size in sizes), _is_gated(bundle)
+    for m, n, k, warps in _tiles(bundle, sizes, target):
+        steps = sizes[0].steps(k)
+        staged = max(staged_bytes(group, m, n, k) for group in bundle)
         # Without a pipeline, a prologue's loads go to registers and need no shared memory.
-        depths = [n for n in space.stages if min(n, steps) * staged <= target.shared_bytes] or [1]
-        fitting = _knobs(rows, columns, depth, node.source.dtype.itemsize, target)
+        depths = [d for d in space.stages if min(d, steps) * staged <= target.shared_bytes] or [1]
+        fitting = _knobs(m, n, k, itemsize, target)
         for split, stages, knobs in itertools.product(space.splits, depths, fitting):
             stages = min(stages, ceil_div(steps, split))
-            starved = outputs * split <= 2 * target.processors * rows * columns
+            starved = outputs * split <= 2 * target.processors * m * n
             can_split = starved and steps >= split and not gated
             if split == 1 or can_split:
                 split = ceil_div(steps, ceil_div(steps, split))
-                config = Config(template, rows, columns, depth, warps, stages, split, **knobs)
+                config = Config(name, m, n, k, warps, stages, split, **knobs)
                 yield from [config, replace(config, counted=True)] if split > 1 else [config]
-    if sizes[0].rows <= _MOST_VECTORS and not (first.swept or first.inner or first.addend or gated):
-        for (elements, warps), columns in itertools.product(space.streaming_tiles[-2:], (2, 8, 32)):
-            depth = fit(elements // columns, math.prod(node.depth))
-            yield Config("matvec", 1, columns, depth, warps)
 
 
-def _tiles(bundle: Bundle, sizes: list[Product], target: Target) -> Iterator[Tile]:
+def _tiles(bundle: Bundle, sizes: list[GemmShape], target: Target) -> Iterator[Tile]:
     """The search space's tiles, shrunk to the problem and to the registers."""
     first, space = bundle[0], target.space
     node = first.contractions[0]
     accumulators = max(len(group.contractions) for group in bundle)
     left, right = map(max, zip(*(group.operand_costs for group in bundle), strict=True))
     # A reduction in the epilogue needs its block to be the tile, and a chain its whole row.
-    height, width = first.block or (1, sizes[0].columns if first.inner else 1)
+    height, width = first.block or (1, sizes[0].n if first.inner else 1)
     true_fp32 = node.source.dtype == torch.float32 and not node.tf32
-    least_depth = 2 * VECTOR if node.source.dtype in FP8 else VECTOR
-    for rows, columns, depth, warps in space.fp32_tiles if true_fp32 else space.tensor_tiles:
-        rows = fit(rows, max(size.rows for size in sizes), VECTOR)
-        if accumulators > 1 and columns > VECTOR:
-            columns = power_of_two(columns) // 2
-        columns = fit(columns, max(size.columns for size in sizes), VECTOR)
+    least_k = 2 * VECTOR if node.source.dtype in FP8 else VECTOR
+    for m, n, k, warps in space.fp32_tiles if true_fp32 else space.tensor_tiles:
+        m = fit(m, max(size.m for size in sizes), VECTOR)
+        if accumulators > 1 and n > VECTOR:
+            n = power_of_two(n) // 2
+        n = fit(n, max(size.n for size in sizes), VECTOR)
         if width > 1:
-            columns, warps = max(VECTOR, power_of_two(width)), max(warps, 4)
-            rows = max(VECTOR, min(rows, _REGISTERS // 2 * warps * target.warp_size // columns))
+            n, warps = max(VECTOR, power_of_two(width)), max(warps, 4)
+            m = max(VECTOR, min(m, _REGISTERS // 2 * warps * target.warp_size // n))
         if height > 1:
-            rows, depth = height, min(depth, max(64, depth * rows // height))
-            warps = max(warps, min(8, power_of_two(rows * columns // (64 * target.warp_size))))
-        depth = depth // 2 if node.tf32 else depth * least_depth // VECTOR
-        depth = fit(depth, sizes[0].channels, least_depth)
-        warps = max(1, min(warps, rows * columns // (4 * target.warp_size)))
+            m, k = height, min(k, max(64, k * m // height))
+            warps = max(warps, min(8, power_of_two(m * n // (64 * target.warp_size))))
+        k = k // 2 if node.tf32 else k * least_k // VECTOR
+        k = fit(k, sizes[0].channels, least_k)
+        warps = max(1, min(warps, m * n // (4 * target.warp_size)))
         # What is not a plain load passes through registers.
-        awkward = rows * (left - 1) + columns * (right - accumulators)
-        while depth > least_depth and (
-            awkward * depth > _PROLOGUE_REGISTERS * warps * target.warp_size
-            or staged_bytes(first, Config("", rows, columns, depth)) > target.shared_bytes // 2
+        awkward = m * (left - 1) + n * (right - accumulators)
+        while k > least_k and (
+            awkward * k > _PROLOGUE_REGISTERS * warps * target.warp_size
+            or staged_bytes(first, m, n, k) > target.shared_bytes // 2
         ):
-            depth //= 2
-        yield rows, columns, depth, warps
+            k //= 2
+        yield m, n, k, warps
 
 
-def _attention(node: Attention, inner: Contract | None, target: Target) -> Iterator[Config]:
-    size, space = Heads.of(node), target.space
+def attention(bundle: Bundle, target: Target) -> Iterator[Config]:
+    node, inner = bundle[0].anchor, bundle[0].inner
+    if not isinstance(node, Attention):
+        return
+    size, space = AttentionShape.of(node), target.space
     key_width, value_width = (
         sum(part for _, part in tile_parts(width)) for width in (size.key_width, size.value_width)
     )
     itemsize = max(operand.dtype.itemsize for operand in node.operands[:3])
     smallest = min(space.attention_tiles)
     for tile in space.attention_tiles:
-        rows, columns = fit(tile[0], size.queries, VECTOR), fit(tile[1], size.keys, VECTOR)
-        held = rows * (value_width + columns) * itemsize // 2
+        m, n = fit(tile[0], size.queries, VECTOR), fit(tile[1], size.keys, VECTOR)
+        held = m * (value_width + n) * itemsize // 2
         roomy = held <= _REGISTERS * tile[3] * target.warp_size
-        fitting = _knobs(rows, columns, min(columns, key_width), itemsize, target)
+        fitting = _knobs(m, n, min(n, key_width), itemsize, target)
         for stages, knobs in itertools.product((1, *space.stages[:2]), fitting):
-            stages = stages + 1 if inner else min(stages, ceil_div(size.keys, columns))
-            streamed = stages * columns * (key_width + value_width)
-            shared = (streamed + rows * (key_width + columns)) * itemsize
-            shared += stages * rows * columns * sum(o.dtype.itemsize for o in _dense_extras(node))
+            stages = stages + 1 if inner else min(stages, ceil_div(size.keys, n))
+            streamed = stages * n * (key_width + value_width)
+            shared = (streamed + m * (key_width + n)) * itemsize
+            shared += stages * m * n * sum(o.dtype.itemsize for o in _dense_extras(node))
             if (roomy and shared <= target.shared_bytes) or (
                 tile == smallest and stages <= 1 + bool(inner)
             ):
-                yield Config(
-                    "attention", rows, columns, 32 if inner else 0, tile[3], stages, **knobs
-                )
+                yield Config("attention", m, n, 32 if inner else 0, tile[3], stages, **knobs)
 
 
-def _knobs(
-    rows: int, columns: int, depth: int, itemsize: int, target: Target
-) -> list[dict[str, Any]]:
+def _knobs(m: int, n: int, k: int, itemsize: int, target: Target) -> list[dict[str, Any]]:
     """Those whose matrix instructions fit inside every part of the tile."""
-    narrowest = min(rows, *(part for _, part in tile_parts(columns)))
-    can_pack = depth >= max(_PACKED_DEPTH, _PACKED_BYTES // itemsize)
+    narrowest = min(m, *(part for _, part in tile_parts(n)))
+    can_pack = k >= max(_PACKED_DEPTH, _PACKED_BYTES // itemsize)
     return [
         knobs._asdict()
         for knobs in target.space.knobs

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fuser.fusion.choices import Choices
-from fuser.fusion.cone import Cone
 from fuser.fusion.group import Group
+from fuser.fusion.slices import BackwardSlice
 from fuser.ir.index import Index, ravel
 from fuser.ir.matching import Element
 from fuser.ir.nodes import Attention, Contract, Node
@@ -23,7 +23,7 @@ def join_chains(groups: list[Group], results: Iterable[Node], choices: Choices) 
         node: group
         for group in groups
         for node in group.outputs
-        if len(group.outputs) == readers[node] == 1 and _is_plain(group) and not group.swept
+        if len(group.outputs) == readers[node] == 1 and _is_plain(group) and not group.reductions
     }
     joined = dict(zip(groups, groups, strict=True))
     for second in groups:
@@ -57,10 +57,12 @@ def _chain(first: Group, middle: Node, second: Group, choices: Choices) -> Group
         return None
     left, *others = map(Element.of, outer.operands)
     outputs = (Element(node, at) for node, at in second.outputs.items())
-    elsewhere = Cone.of([*others, *outputs], {*second.inputs, outer, *second.swept}.__contains__)
+    elsewhere = BackwardSlice.of(
+        [*others, *outputs], {*second.inputs, outer, *second.reductions}.__contains__
+    )
     inputs = tuple(dict.fromkeys(n for n in (*first.inputs, *second.inputs) if n is not middle))
-    cone = Cone.of([left], lambda node: node is inner or node in inputs)
-    places = [_as_matrix(read, len(inner.columns)) for read in cone.reads if read.node is inner]
+    backward = BackwardSlice.of([left], lambda node: node is inner or node in inputs)
+    places = [_as_matrix(read, len(inner.columns)) for read in backward.reads if read.node is inner]
     alone = len(places) == 1 and all(read.node is not middle for read in elsewhere.reads)
     if not (alone and inner.numel == left.node.numel and _fits(inner, outer, *places[0])):
         return None

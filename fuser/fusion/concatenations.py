@@ -8,11 +8,11 @@ from fuser.fusion.siblings import Bundle
 from fuser.ir import ops
 from fuser.ir.index import axes, steps, weighted_sum
 from fuser.ir.nodes import Concat, Node, Opaque, View
-from fuser.passes.layout import Home, Layout
+from fuser.passes.layout import Alias, Layout
 
 
 def write_in_place(bundles: list[Bundle], layout: Layout, held: Container[Node]) -> list[Bundle]:
-    """Gives each part its home in `layout`. Those that PyTorch reads stay where they are."""
+    """Makes each part an alias in `layout`. Those that PyTorch reads stay where they are."""
     movable = {
         node
         for bundle in bundles
@@ -22,21 +22,21 @@ def write_in_place(bundles: list[Bundle], layout: Layout, held: Container[Node])
     }
     kept = []
     for bundle in bundles:
-        homes = _homes(bundle[0], layout) if len(bundle) == 1 else {}
-        if homes and homes.keys() <= movable:
-            movable -= homes.keys()
-            layout.homes |= homes
+        aliases = _aliases(bundle[0], layout) if len(bundle) == 1 else {}
+        if aliases and aliases.keys() <= movable:
+            movable -= aliases.keys()
+            layout.aliases |= aliases
         else:
             kept.append(bundle)
     return [tuple(_restrided(group, layout) for group in bundle) for bundle in kept]
 
 
-def _homes(group: Group, layout: Layout) -> dict[Node, Home]:
+def _aliases(group: Group, layout: Layout) -> dict[Node, Alias]:
     """Where each input of a group would lie, if all that the group does is to join them."""
     whole, *others = group.outputs
     if others or not isinstance(whole, Concat):
         return {}
-    homes = {}
+    aliases = {}
     for part, start in ops.concat_parts(whole):
         stored, point = part, axes(part.shape)
         if isinstance(part, View) and part not in group.inputs and part.inverse is not None:
@@ -44,13 +44,13 @@ def _homes(group: Group, layout: Layout) -> dict[Node, Home]:
         strides = layout.strides(whole)
         offset, first = weighted_sum(point, strides), start * strides[whole.axis]
         aligned = first * whole.dtype.itemsize % 16 == 0
-        if stored not in group.inputs or stored in homes or offset.depth or not aligned:
+        if stored not in group.inputs or stored in aliases or offset.depth or not aligned:
             return {}
-        homes[stored] = Home(whole, first, steps(offset, stored.rank))
-    return homes
+        aliases[stored] = Alias(whole, first, steps(offset, stored.rank))
+    return aliases
 
 
 def _restrided(group: Group, layout: Layout) -> Group:
-    if layout.homes.keys().isdisjoint(group.strides):
+    if layout.aliases.keys().isdisjoint(group.strides):
         return group
     return replace(group, strides={node: layout.strides(node) for node in group.strides})

@@ -1,15 +1,16 @@
 """A rough model of a launch's time. It ranks configs, and the tuner measures the first few."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fuser.fusion.geometry import (
     VECTOR,
-    Grouped,
-    Heads,
-    Product,
+    AttentionShape,
+    GemmShape,
+    GroupNormShape,
     ceil_div,
     fit,
     power_of_two,
@@ -32,8 +33,8 @@ _BARRIER_US = 0.06
 
 
 @dataclass(frozen=True)
-class _Work:
-    """`programs` programs, each of `steps` dependent steps that keep a processor busy so long."""
+class Work:
+    """What a group asks of the GPU: `programs`, each of `steps` dependent steps and `busy_us`."""
 
     programs: int
     steps: float
@@ -41,8 +42,10 @@ class _Work:
     shared_bytes: int = 0
 
 
-def estimate_us(bundle: Bundle, config: Config, target: Target) -> float:
-    works = [_work(group, config, target) for group in bundle]
+def total_us(
+    bundle: Bundle, works: Sequence[Work], config: Config, target: Target, *, second_launch: bool
+) -> float:
+    """The time of a bundle's launches, given each group's work."""
     programs = sum(work.programs for work in works)
     rounds = ceil_div(programs, target.processors)
     resident = min(
@@ -57,29 +60,14 @@ def estimate_us(bundle: Bundle, config: Config, target: Target) -> float:
     pipelined = any(work.shared_bytes for work in works) and any(work.steps > 1 for work in works)
     exposed = {1: 1, 2: 0.6}.get(config.stages, 0.25) if pipelined else 0.25
     overlapped = max(busy, waiting, memory) + 0.25 * busy + exposed * waiting
-    return overlapped + target.launch_us + _merging_us(bundle, config, target)
+    merging = _merging_us(bundle, config, target) if second_launch or config.counted else 0
+    return overlapped + target.launch_us + merging
 
 
 def _merging_us(bundle: Bundle, config: Config, target: Target) -> float:
-    if not (config.has_second_launch or config.counted):
-        return 0
     parts = sum(g.anchor.numel for g in bundle if isinstance(g.anchor, Contract)) * config.split
     traffic = 2 * 4 * parts / (target.memory_gbps * 1e3)
     return (0 if config.counted else target.launch_us) + 2 * target.latency_us + traffic
-
-
-def _work(group: Group, config: Config, target: Target) -> _Work:
-    if isinstance(group.anchor, Attention):
-        return _attention(group.anchor, config, target)
-    if isinstance(group.anchor, Contract):
-        if config.template == "depthwise":
-            return _depthwise(group.anchor, config, target)
-        if config.template == "matvec":
-            return _matvec(group.anchor, config, target)
-        return _contraction(group, config, target)
-    if config.template in ("group_norm", "normalise"):
-        return _group_norm(group, config, target)
-    return _streaming(group, config, target)
 
 
 def _loading_us(nbytes: float, target: Target) -> float:
@@ -93,100 +81,109 @@ def _multiplying_us(
         tflops = target.half_tflops / 2 if node.tf32 else target.fp32_tflops
     else:
         tflops = target.half_tflops * 2 / node.source.dtype.itemsize
-    efficiency = 1 if config.rows >= target.matrix_rows else 0.5
+    efficiency = 1 if config.block_m >= target.matrix_rows else 0.5
     return flops / (efficiency * tflops * 1e6 / target.processors)
 
 
-def staged_bytes(group: Group, tile: Config) -> int:
+def staged_bytes(group: Group, block_m: int, block_n: int, block_k: int) -> int:
     """What one step of a contraction loads. A chain loads weights in place of its left operand."""
     left, right = group.operand_costs
-    rows = (
-        power_of_two(math.prod(group.inner.depth)) + tile.rows if group.inner else tile.rows * left
-    )
-    return (rows + tile.columns * right) * tile.depth * group.contractions[0].source.dtype.itemsize
+    rows = power_of_two(math.prod(group.inner.depth)) + block_m if group.inner else block_m * left
+    return (rows + block_n * right) * block_k * group.contractions[0].source.dtype.itemsize
 
 
-def _matvec(node: Contract, config: Config, target: Target) -> _Work:
-    size = Product.of(node, config.template)
-    programs = size.batch * size.rows * ceil_div(size.columns, config.columns)
-    steps = ceil_div(size.channels, config.depth)
-    loaded = steps * (config.columns + 1) * config.depth * node.source.dtype.itemsize
-    return _Work(programs, steps - 1, _loading_us(loaded, target))
+def matvec(group: Group, config: Config, target: Target) -> Work:
+    (node,) = group.contractions
+    size = GemmShape.of(node)
+    programs = size.batch * size.m * ceil_div(size.n, config.block_n)
+    steps = ceil_div(size.channels, config.block_k)
+    loaded = steps * (config.block_n + 1) * config.block_k * node.source.dtype.itemsize
+    return Work(programs, steps - 1, _loading_us(loaded, target))
 
 
-def _contraction(group: Group, config: Config, target: Target) -> _Work:
+def gemm(group: Group, config: Config, target: Target, *, by_tap: bool = False) -> Work:
     node = group.contractions[0]
-    size = Product.of(node, config.template)
-    rows, columns = fit(config.rows, size.rows, VECTOR), fit(config.columns, size.columns, VECTOR)
-    tiles = size.batch * ceil_div(size.rows, rows) * ceil_div(size.columns, columns)
+    size = GemmShape.of(node, by_tap=by_tap)
+    rows, columns = fit(config.block_m, size.m, VECTOR), fit(config.block_n, size.n, VECTOR)
+    tiles = size.batch * ceil_div(size.m, rows) * ceil_div(size.n, columns)
     held = rows * columns * len(group.contractions)
-    added = ceil_div(math.prod(group.addend.depth), config.depth) if group.addend else 0
-    steps = ceil_div(size.steps(config.depth) + added, config.split)
-    staged = staged_bytes(group, Config(config.template, rows, columns, config.depth))
-    multiplying = _multiplying_us(2 * held * config.depth, node, config, target)
+    added = ceil_div(math.prod(group.addend.depth), config.block_k) if group.addend else 0
+    steps = ceil_div(size.steps(config.block_k) + added, config.split)
+    staged = staged_bytes(group, rows, columns, config.block_k)
+    multiplying = _multiplying_us(2 * held * config.block_k, node, config, target)
     loading = _loading_us(staged, target)
     step = _BARRIER_US + max(multiplying, loading) + 0.3 * min(multiplying, loading)
     # Fewer threads hold more each, which leaves less room to overlap the epilogue.
     crowding = 1 + held / (config.warps * target.warp_size) / 2048
     busy = steps * step * crowding + _loading_us(rows * columns * 4, target)
     # One step needs no pipeline, and its weights arrive while the launch before it runs.
-    return _Work(tiles * config.split, steps if steps > 1 else 0, busy, staged * config.stages)
+    return Work(tiles * config.split, steps if steps > 1 else 0, busy, staged * config.stages)
 
 
-def _depthwise(node: Contract, config: Config, target: Target) -> _Work:
-    size = Product.of(node, config.template)
-    tiles = ceil_div(size.rows, config.rows) * ceil_div(size.batch * size.columns, config.columns)
-    loaded = (config.rows + 1) * config.columns * node.source.dtype.itemsize * size.channels
-    return _Work(tiles, size.channels, _loading_us(loaded, target))
+def depthwise(group: Group, config: Config, target: Target) -> Work:
+    (node,) = group.contractions
+    size = GemmShape.of(node)
+    tiles = ceil_div(size.m, config.block_m) * ceil_div(size.batch * size.n, config.block_n)
+    loaded = (config.block_m + 1) * config.block_n * node.source.dtype.itemsize * size.channels
+    return Work(tiles, size.channels, _loading_us(loaded, target))
 
 
-def _attention(node: Attention, config: Config, target: Target) -> _Work:
-    size = Heads.of(node)
-    steps, width = ceil_div(size.keys, config.columns), size.key_width + size.value_width
-    staged = config.columns * width * node.source.dtype.itemsize
-    scores = config.rows * config.columns
+def attention(group: Group, config: Config, target: Target) -> Work:
+    node = group.anchor
+    assert isinstance(node, Attention)
+    size = AttentionShape.of(node)
+    steps, width = ceil_div(size.keys, config.block_n), size.key_width + size.value_width
+    staged = config.block_n * width * node.source.dtype.itemsize
+    scores = config.block_m * config.block_n
     multiplying = _multiplying_us(2 * scores * width, node, config, target)
     # The softmax takes about twenty ordinary operations a score, and rescales the result.
-    softmax = (20 * scores + 2 * config.rows * size.value_width) / (
+    softmax = (20 * scores + 2 * config.block_m * size.value_width) / (
         target.fp32_tflops * 1e6 / target.processors
     )
     step = max(multiplying + softmax, _loading_us(staged, target))
-    programs = size.batch * ceil_div(size.queries, config.rows)
-    return _Work(programs, steps, steps * step, staged * config.stages)
+    programs = size.batch * ceil_div(size.queries, config.block_m)
+    return Work(programs, steps, steps * step, staged * config.stages)
 
 
-def _streaming(group: Group, config: Config, target: Target) -> _Work:
+def streaming(group: Group, config: Config, target: Target) -> Work:
     rows, columns = rows_and_columns(group)
-    height, width = fit(config.rows, rows.size), fit(config.columns, columns.size)
+    height, width = fit(config.block_m, rows.size), fit(config.block_n, columns.size)
     programs, chunks = ceil_div(rows.size, height), ceil_div(columns.size, width)
     tile_bytes = height * width * group.bytes / (rows.size * columns.size)
-    if not group.swept:
-        return _Work(programs * chunks, 1, _loading_us(tile_bytes, target))
-    passes = 1 if chunks == 1 else 1 + len(group.swept)
+    if not group.reductions:
+        return Work(programs * chunks, 1, _loading_us(tile_bytes, target))
+    passes = 1 if chunks == 1 else 1 + len(group.reductions)
     run = height if reduces_across_memory(group) else _run_of_memory(group)
     waste = max(1, _SECTOR_BYTES / run)
     per_thread = height * width / (config.warps * target.warp_size)
     steps = passes * chunks * max(1, per_thread / 32)
-    return _Work(programs, steps, _loading_us(passes * chunks * tile_bytes * waste, target))
+    return Work(programs, steps, _loading_us(passes * chunks * tile_bytes * waste, target))
 
 
 def _run_of_memory(group: Group) -> int:
     """How many neighbours in memory belong to one row."""
-    size = Grouped.of(group)
+    size = GroupNormShape.of(group)
     return size.width.size if size.groups.size > 1 else size.width.size * size.pixels.size
 
 
-def _group_norm(group: Group, config: Config, target: Target) -> _Work:
-    size = Grouped.of(group)
-    per_tile = size.groups_per_tile(config.columns)
+def group_norm(group: Group, config: Config, target: Target) -> Work:
+    programs, steps, streamed, per_tile = _over_groups(group, config)
+    loaded = 1.5 * streamed + 8 * config.split * per_tile
+    return Work(programs, 2 * steps, _loading_us(loaded, target))
+
+
+def normalise(group: Group, config: Config, target: Target) -> Work:
+    programs, steps, streamed, per_tile = _over_groups(group, config)
+    merged = sum(node.count for node in group.reductions)
+    merging = ceil_div(merged, config.block_k)
+    return Work(programs, steps + merging, _loading_us(streamed + 4 * merged * per_tile, target))
+
+
+def _over_groups(group: Group, config: Config) -> tuple[int, int, float, int]:
+    """A group norm's programs, and each one's steps, bytes and groups."""
+    size = GroupNormShape.of(group)
+    per_tile = size.groups_per_tile(config.block_n)
     programs = size.images.size * ceil_div(size.groups.size, per_tile) * config.split
-    steps = ceil_div(size.pixels.size, config.rows * config.split)
+    steps = ceil_div(size.pixels.size, config.block_m * config.split)
     element_bytes = group.bytes / (size.images.size * size.pixels.size * size.channels)
-    streamed = steps * config.rows * config.columns * element_bytes
-    if config.template == "group_norm":
-        return _Work(
-            programs, 2 * steps, _loading_us(1.5 * streamed + 8 * config.split * per_tile, target)
-        )
-    merged = sum(node.count for node in group.swept)
-    merging = ceil_div(merged, config.depth)
-    return _Work(programs, steps + merging, _loading_us(streamed + 4 * merged * per_tile, target))
+    return programs, steps, steps * config.block_m * config.block_n * element_bytes, per_tile

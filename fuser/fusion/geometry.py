@@ -57,7 +57,7 @@ def reduces_across_memory(group: Group) -> bool:
 
 
 @dataclass(frozen=True)
-class Grouped:
+class GroupNormShape:
     """A reduction as a channels-last group norm sees it: `[images, pixels, groups, width]`."""
 
     images: Axes
@@ -66,7 +66,7 @@ class Grouped:
     width: Axes
 
     @classmethod
-    def of(cls, group: Group) -> "Grouped":
+    def of(cls, group: Group) -> "GroupNormShape":
         rows, columns = rows_and_columns(group)
         order = [axis for axis in group.order if group.space[axis] > 1]
         width: list[int] = []
@@ -99,28 +99,32 @@ class Grouped:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A contraction's sizes. Its depth is `taps` runs of `channels`."""
+class GemmShape:
+    """A contraction's sizes, as a batched GEMM's. K is `taps` runs of `channels`."""
 
     batch: int
-    rows: int
-    columns: int
+    m: int
+    n: int
     taps: int
     channels: int
 
     @classmethod
-    def of(cls, node: Contract, template: str) -> "Product":
-        depth = math.prod(node.depth)
-        channels = node.depth[-1] if template == "conv" else depth
-        batch, rows, columns = map(math.prod, (node.batch, node.rows, node.columns))
-        return cls(batch, rows, columns, depth // channels, channels)
+    def of(cls, node: Contract, *, by_tap: bool = False) -> "GemmShape":
+        """With `by_tap`, no step of the K loop spans two of a convolution's taps."""
+        batch, m, n, k = map(math.prod, (node.batch, node.rows, node.columns, node.depth))
+        channels = node.depth[-1] if by_tap else k
+        return cls(batch, m, n, k // channels, channels)
 
-    def steps(self, depth: int) -> int:
-        return self.taps * ceil_div(self.channels, fit(depth, self.channels, VECTOR))
+    @property
+    def k(self) -> int:
+        return self.taps * self.channels
+
+    def steps(self, block_k: int) -> int:
+        return self.taps * ceil_div(self.channels, fit(block_k, self.channels, VECTOR))
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionShape:
     """An attention's sizes."""
 
     batch: int
@@ -130,7 +134,7 @@ class Heads:
     value_width: int
 
     @classmethod
-    def of(cls, node: Attention) -> "Heads":
+    def of(cls, node: Attention) -> "AttentionShape":
         *batch, queries, value_width = node.shape
         keys, key_width = node.operands[1].shape[-2:]
         return cls(math.prod(batch), queries, keys, key_width, value_width)

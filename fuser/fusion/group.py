@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from fuser.fusion.cone import Cone, is_free
-from fuser.fusion.sweeps import tile_block
+from fuser.fusion.reductions import tile_block
+from fuser.fusion.slices import BackwardSlice, is_free
 from fuser.ir.graph import upstream
 from fuser.ir.index import Point, Shape, axes, weighted_sum
 from fuser.ir.matching import Element
@@ -26,7 +26,7 @@ class Group:
     inputs: tuple[Node, ...]
     # The element of each output, and of each reduction's source, at a point of the loop.
     outputs: dict[Node, Point]
-    swept: dict[Reduce, Point]
+    reductions: dict[Reduce, Point]
     strides: dict[Node, Shape]
     # The ops that read this group's values but could not join it, and why.
     refusals: tuple[tuple[str, str], ...]
@@ -68,9 +68,9 @@ class Group:
     @cached_property
     def block(self) -> tuple[int, int] | None:
         """The rows and columns that each reduction in a contraction's epilogue takes in."""
-        if not (isinstance(self.anchor, Contract) and self.swept):
+        if not (isinstance(self.anchor, Contract) and self.reductions):
             return None
-        return tile_block(self.anchor, *next(iter(self.swept.items())))
+        return tile_block(self.anchor, *next(iter(self.reductions.items())))
 
     @property
     def flops(self) -> int:
@@ -78,11 +78,11 @@ class Group:
 
     def reads(self, *elements: Element) -> list[Element]:
         """What is loaded to compute these."""
-        return [read for read in self.cone(*elements).reads if read.node in self.inputs]
+        return [read for read in self.slice(*elements).reads if read.node in self.inputs]
 
-    def cone(self, *elements: Element) -> Cone:
-        held = {*self.inputs, *self.contractions, *self.swept, self.inner, self.addend}
-        return Cone.of(elements, held.__contains__)
+    def slice(self, *elements: Element) -> BackwardSlice:
+        held = {*self.inputs, *self.contractions, *self.reductions, self.inner, self.addend}
+        return BackwardSlice.of(elements, held.__contains__)
 
     @cached_property
     def operand_costs(self) -> tuple[int, int]:
@@ -97,13 +97,13 @@ class Group:
         sides = [
             frozenset().union(*(i.variables for i in side)) for side in (point[:cut], point[cut:])
         ]
-        cone = self.cone(Element(operand, point))
-        loads = _GATHER * sum(isinstance(node, Gather) for node, _ in cone.inner)
-        for read in cone.reads:
+        backward = self.slice(Element(operand, point))
+        loads = _GATHER * sum(isinstance(node, Gather) for node, _ in backward.inner)
+        for read in backward.reads:
             used = frozenset().union(*(index.variables for index in read.point))
             if read.node in self.inputs and all(used & side or not side for side in sides):
                 loads += self._load_cost(read)
-        return max(loads, 2 if cone.work else 1)
+        return max(loads, 2 if backward.work else 1)
 
     def _load_cost(self, read: Element) -> int:
         """A load is vectorised if it runs along memory, in runs that all start on 16 bytes."""
@@ -119,7 +119,7 @@ class Group:
         return sum(min(node.nbytes, gathered.get(node, node.nbytes)) for node in self.tensors)
 
     @cached_property
-    def reach(self) -> int:
+    def extent_bytes(self) -> int:
         """The most bytes that one of its tensors spans in memory."""
         return max(
             (weighted_sum(axes(node.shape), self.strides[node]).high + 1) * node.dtype.itemsize
@@ -140,5 +140,5 @@ class Group:
                 (type(node).__name__, format_type(node), operands, format_attributes(node))
             )
         lines += [(number[node], at, self.strides[node]) for node, at in self.outputs.items()]
-        lines += [(number[node], at) for node, at in self.swept.items()]
+        lines += [(number[node], at) for node, at in self.reductions.items()]
         return repr(lines)

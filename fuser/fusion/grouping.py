@@ -5,9 +5,9 @@ from collections.abc import Callable
 import networkx as nx
 
 from fuser.fusion.clusters import Cluster
-from fuser.fusion.cone import Cone, is_free, is_leaf
 from fuser.fusion.group import Group
 from fuser.fusion.partition import Partition
+from fuser.fusion.slices import BackwardSlice, is_free, is_leaf
 from fuser.ir.graph import upstream
 from fuser.ir.index import steps
 from fuser.ir.matching import Element
@@ -63,18 +63,20 @@ def _is_cheap_to_repeat(partition: Partition, node: Node, stored: set[Node]) -> 
 
     def stop(other: Node) -> bool:
         foreign = partition.owner.get(other, cluster) is not cluster
-        anchors = other in (cluster.anchor, cluster.gate, cluster.addend) or other in cluster.swept
+        anchors = (
+            other in (cluster.anchor, cluster.gate, cluster.addend) or other in cluster.reductions
+        )
         return foreign or anchors or isinstance(other, Opaque) or other in stored
 
-    cone = Cone.of([Element.of(node)], stop)
-    reads = [read for read, _ in cone.reads]
+    backward = BackwardSlice.of([Element.of(node)], stop)
+    reads = [read for read, _ in backward.reads]
     if any(read.dtype in HALVES and not is_leaf(read) for read in reads):
         # What the cluster's reductions saw came from those halves before they were rounded.
-        seen = set(upstream((each.source for each in cluster.swept), stop))
-        if any(n in seen and n.operands and not is_free(n) for n, _ in cone.inner):
+        seen = set(upstream((each.source for each in cluster.reductions), stop))
+        if any(n in seen and n.operands and not is_free(n) for n, _ in backward.inner):
             return False
     return (
-        cone.work <= _REPEATED_WORK
+        backward.work <= _REPEATED_WORK
         and all(is_leaf(read) or (read in stored and read in cluster.members) for read in reads)
         and sum(read.numel >= node.numel for read in reads) <= 1
     )
@@ -85,11 +87,11 @@ def _group(
 ) -> Group:
     layout = partition.layout
     computed = set(upstream(outputs, stop=set(inputs).__contains__))
-    swept = {node: point for node, point in cluster.swept.items() if node in computed}
+    reductions = {node: point for node, point in cluster.reductions.items() if node in computed}
     streamed = [Element(node, cluster.members[node]) for node in outputs]
     if isinstance(cluster.anchor, Reduce):
         source = Element.of(cluster.anchor.source)
-        streamed = Cone.of([source], set(inputs).__contains__).reads + streamed
+        streamed = BackwardSlice.of([source], set(inputs).__contains__).reads + streamed
     order: list[int] = []
     if not isinstance(cluster.anchor, Opaque):
         rank = len(cluster.space)
@@ -103,7 +105,7 @@ def _group(
         order=tuple(order),
         inputs=tuple(inputs),
         outputs={node: cluster.members[node] for node in outputs},
-        swept=swept,
+        reductions=reductions,
         addend=cluster.addend,
         strides={node: layout.strides(node) for node in (*inputs, *outputs)},
         refusals=tuple(

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fuser.fusion.geometry import ceil_div, power_of_two
 from fuser.fusion.group import Group
@@ -14,6 +15,8 @@ from fuser.targets import Target
 from fuser.targets.config import Config
 from fuser.targets.large_tiles import STEP_BYTES, LargeTile, persistent_tiles, specialised_tiles
 
+# Those of a specialised kernel that multiply.
+WARP_GROUPS = 2
 # Programs that run together take a band of rows, so that they share operands in the cache.
 _BAND = 16
 # Each sibling has its own code and descriptors, and a launch's arguments must fit in 4 KiB.
@@ -40,12 +43,12 @@ class Tiling:
         node = group.contractions[0]
         columns = math.prod(node.columns)
         if not terms[0].left.is_image:
-            return cls(terms, config, (math.prod(node.rows),), (config.rows,), columns)
+            return cls(terms, config, (math.prod(node.rows),), (config.block_m,), columns)
         # A patch divides its image, so only the last images can be overrun.
         *outer, height, width = node.rows
-        across = math.gcd(width, config.rows)
-        down = math.gcd(height, config.rows // across)
-        box = config.rows // (down * across), down, across
+        across = math.gcd(width, config.block_m)
+        down = math.gcd(height, config.block_m // across)
+        box = config.block_m // (down * across), down, across
         return cls(terms, config, (math.prod(outer), height, width), box, columns)
 
     @property
@@ -54,7 +57,7 @@ class Tiling:
 
     @property
     def column_tiles(self) -> int:
-        return ceil_div(self.columns, self.config.columns)
+        return ceil_div(self.columns, self.config.block_n)
 
     @property
     def tiles(self) -> int:
@@ -64,27 +67,25 @@ class Tiling:
     def programs(self) -> int:
         return ceil_div(self.tiles, self.config.rounds)
 
-    @property
-    def height(self) -> int:
-        """The rows of one accumulator: two warp groups that share a tile hold half each."""
-        shared = self.config.template == "specialised" and not self.config.alternating
-        return self.config.rows // 2 if shared else self.config.rows
+    def height(self, warp_groups: int) -> int:
+        """The rows of one accumulator: warp groups that share a tile hold a part each."""
+        return self.config.block_m // (1 if self.config.alternating else warp_groups)
 
     @property
     def is_whole_runs(self) -> bool:
         """Whether every tile is a run of consecutive rows, none of them past the end."""
-        consecutive = self.lane_offset == variable("lane", self.config.rows)
+        consecutive = self.lane_offset == variable("lane", self.config.block_m)
         return consecutive and self.extent[0] % self.box[0] == 0
 
     def steps(self, term: Term) -> int:
-        return ceil_div(math.prod(term.depth), self.config.depth)
+        return ceil_div(math.prod(term.depth), self.config.block_k)
 
     @property
     def first_column(self) -> Index:
-        return self._digits[1] * self.config.columns
+        return self._digits[1] * self.config.block_n
 
     def first_depth(self, term: Term) -> Index:
-        return variable("step", self.steps(term)) * self.config.depth
+        return variable("step", self.steps(term)) * self.config.block_k
 
     def left_corner(self, term: Term) -> Point:
         """Where a step's block of the left operand starts."""
@@ -100,7 +101,7 @@ class Tiling:
     @property
     def lane_offset(self) -> Index:
         """How many rows of the result lie between a tile's first row and its `lane`."""
-        inside = unravel(variable("lane", self.config.rows), self.box)
+        inside = unravel(variable("lane", self.config.block_m), self.box)
         return weighted_sum(inside, contiguous_strides(self.extent))
 
     @property
@@ -119,20 +120,20 @@ class Tiling:
 
 
 def persistent_configs(bundle: Bundle, target: Target) -> Iterator[Config]:
-    for config, tilings in _fitting(bundle, persistent_tiles(target), target):
+    for config, tilings in _fitting(bundle, persistent_tiles(target), 1, target):
         # A block of four axes, reshaped for `tl.dot`, has given wrong results on an H100.
         if not any(tiling.terms[0].left.is_image for tiling in tilings):
             yield from (config, _persisting(config, tilings, target))
 
 
 def specialised_configs(bundle: Bundle, target: Target) -> Iterator[Config]:
-    for config, tilings in _fitting(bundle, specialised_tiles(target), target):
+    for config, tilings in _fitting(bundle, specialised_tiles(target), WARP_GROUPS, target):
         if sum(tiling.tiles for tiling in tilings) >= _LEAST_OCCUPANCY * target.processors:
             yield _persisting(config, tilings, target)
 
 
 def _fitting(
-    bundle: Bundle, tiles: Iterable[LargeTile], target: Target
+    bundle: Bundle, tiles: Iterable[LargeTile], warp_groups: int, target: Target
 ) -> Iterator[tuple[Config, list[Tiling]]]:
     """The configs, of one tile a program, that every sibling fills."""
     if not tiles or len(bundle) > _MOST_SIBLINGS:
@@ -140,6 +141,7 @@ def _fitting(
     found = {group: terms_of(group) for group in bundle}
     if not all(found.values()):
         return
+    suits = partial(_suits, warp_groups)
     accumulators = max(len(group.contractions) for group in bundle)
     depth = STEP_BYTES // bundle[0].contractions[0].source.dtype.itemsize
     for template, rows, columns, warps, stages, alternating in tiles:
@@ -147,34 +149,34 @@ def _fitting(
         config = Config(template, rows, width, depth, warps, stages, alternating=alternating)
         tilings = [Tiling.of(group, terms, config) for group, terms in found.items()]
         staged = stages * (rows + columns) * STEP_BYTES
-        fits = staged + _epilogue_bytes(config, bundle) < target.shared_bytes
-        if fits and all(map(_suits, tilings, bundle)):
+        fits = staged + _epilogue_bytes(config, bundle, warp_groups) < target.shared_bytes
+        if fits and all(map(suits, tilings, bundle)):
             yield config, tilings
 
 
-def _epilogue_bytes(config: Config, bundle: Bundle) -> int:
+def _epilogue_bytes(config: Config, bundle: Bundle, warp_groups: int) -> int:
     """The shared memory through which results change layout, while the next tile's loads run.
 
     Triton 3.6 moves 16-bit results in several passes, and wider ones all at once.
     """
     itemsize = max(node.dtype.itemsize for group in bundle for node in group.outputs)
-    if config.template == "specialised":
+    if warp_groups > 1:
         return 64 << 10 if itemsize > 2 else 16 << 10
-    widest_part = 1 << (config.columns.bit_length() - 1)
-    whole = config.rows * widest_part * itemsize
+    widest_part = 1 << (config.block_n.bit_length() - 1)
+    whole = config.block_m * widest_part * itemsize
     return whole if itemsize > 2 else min(whole, 32 << 10)
 
 
-def _suits(tiling: Tiling, group: Group) -> bool:
+def _suits(warp_groups: int, tiling: Tiling, group: Group) -> bool:
     config = tiling.config
     height, width = group.block or (1, 1)
     return (
         tiling.extent[0] >= tiling.box[0]
-        and tiling.columns >= config.columns
-        and all(_is_whole_steps(term, config.depth) for term in tiling.terms)
+        and tiling.columns >= config.block_n
+        and all(_is_whole_steps(term, config.block_k) for term in tiling.terms)
         # A reduction in the epilogue needs its block to be one accumulator.
-        and (height == 1 or (height == tiling.height and tiling.is_whole_runs))
-        and (width == 1 or width == config.columns == power_of_two(width))
+        and (height == 1 or (height == tiling.height(warp_groups) and tiling.is_whole_runs))
+        and (width == 1 or width == config.block_n == power_of_two(width))
     )
 
 

@@ -33,7 +33,7 @@ def _quantised_where_free(graph: Graph, dtype: torch.dtype, frozen: Set[str]) ->
     def is_free(values: Node) -> bool:
         new = (n for n in upstream([values], stop=is_old) if not (is_old(n) or n in computed_once))
         return is_old(owner[values].anchor) and all(
-            node in owner and any(map(is_old, owner[node].swept))
+            node in owner and any(map(is_old, owner[node].reductions))
             for node in new
             if isinstance(node, Reduce)
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser.fusion.cone import arguments
 from fuser.fusion.group import Group
+from fuser.fusion.slices import arguments
 from fuser.ir.bounds import ALWAYS, Mask, all_of, mask_at
 from fuser.ir.index import ZERO, Index, Point, Shape, as_index, unravel, variable, weighted_sum
 from fuser.ir.matching import Element
@@ -55,7 +55,7 @@ def terms_of(group: Group) -> tuple[Term, ...]:
     products = [*group.contractions, *addends]
     if not (isinstance(anchor, Contract) and 1 <= len(products) <= 2):
         return ()
-    known = {*products, *(group.swept if group.block else ())}
+    known = {*products, *(group.reductions if group.block else ())}
     if not all(_is_plain(node, anchor) for node in products) or not all(
         node in known or isinstance(node, Map | View | Concat | Fill | Iota) for node in group.nodes
     ):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from fuser.fusion.choices import Choices
 from fuser.fusion.clusters import Cluster, Clusters
-from fuser.fusion.cone import arguments, is_free, is_leaf
+from fuser.fusion.slices import arguments, is_free, is_leaf
 from fuser.ir import ops
 from fuser.ir.graph import Graph
 from fuser.ir.index import axes, axis_name, steps, variable
@@ -40,7 +40,7 @@ class Partition(Clusters):
         self.layout = layout
         self.pinned: set[Node] = set()
         self.held: dict[Node, Element] = {}
-        self._sweeps: dict[Hashable, Cluster] = {}
+        self._reducers: dict[Hashable, Cluster] = {}
         self._calls: dict[TorchCall, Cluster] = {}
         for node in graph:
             match node:
@@ -61,46 +61,46 @@ class Partition(Clusters):
             self._require_tensor(node)
 
     def _add_pointwise(self, node: Node) -> None:
-        cone = self._cone(Element.of(node))
+        backward = self._slice(Element.of(node))
         self._pair_addends(node)
-        self._pair_gates(node, cone)
-        if self._join(node, cone):
+        self._pair_gates(node, backward)
+        if self._join(node, backward):
             return
-        if cone.work > _MOST_LOOSE_WORK or cone.depth > _DEEPEST_LOOSE:
+        if backward.work > _MOST_LOOSE_WORK or backward.depth > _DEEPEST_LOOSE:
             self._materialise(node)
 
     def _add_merge(self, node: Reduce) -> None:
         """A merge of partial statistics anchors the pass over the tensor that they are of."""
-        cone = self._cone(Element.of(node.source))
-        key = frozenset(self._producers(cone)), node.covers, node.source.shape
-        if key not in self._sweeps:
+        backward = self._slice(Element.of(node.source))
+        key = frozenset(self._producers(backward)), node.covers, node.source.shape
+        if key not in self._reducers:
             covered = ops.full(node.covers, 0, node.dtype)
             along = tuple(range(node.rank, len(node.covers)))
             anchor = replace(node, operands=(covered,), axes=along)
-            self._sweeps[key] = self._start(anchor, node.covers, cone)
-        cluster = self._sweeps[key]
+            self._reducers[key] = self._start(anchor, node.covers, backward)
+        cluster = self._reducers[key]
         kept = axes(node.covers)[: node.rank]
-        cluster.swept[node] = (*kept, variable("part", node.count))
+        cluster.reductions[node] = (*kept, variable("part", node.count))
         self._place(cluster, node, kept)
 
     def _add_reduction(self, node: Reduce) -> None:
         """Reductions over the same elements share a kernel, as do those that follow each other."""
         source = node.source
-        cone = self._cone(Element.of(source))
-        streamed = frozenset(read for read in cone.reads if read.node.numel >= source.numel)
+        backward = self._slice(Element.of(source))
+        streamed = frozenset(read for read in backward.reads if read.node.numel >= source.numel)
         key = streamed or source, source.shape, node.axes
-        for cluster in filter(None, [*self._producers(cone), self._sweeps.get(key)]):
-            if (point := self._admit(cluster, node, source, cone)) is not None:
+        for cluster in filter(None, [*self._producers(backward), self._reducers.get(key)]):
+            if (point := self._admit(cluster, node, source, backward)) is not None:
                 break
         else:
-            cluster, point = self._start(node, source.shape, cone), axes(source.shape)
-            self._adopt(cluster, cone)
-        self._sweeps[key] = cluster
-        cluster.swept[node] = point
+            cluster, point = self._start(node, source.shape, backward), axes(source.shape)
+            self._adopt(cluster, backward)
+        self._reducers[key] = cluster
+        cluster.reductions[node] = point
         self._place(cluster, node, split_point(node, point)[0])
 
     def _is_pooling(self, node: Reduce) -> bool:
-        """Whether it sweeps a small window, or a few parts, which any kernel can unroll."""
+        """Whether it reduces a small window, or a few parts, which any kernel can unroll."""
         if node.carried or node.partial:
             return node.carried
         windows = node.source
@@ -115,37 +115,39 @@ class Partition(Clusters):
     def _limit_repetition(self, view: View) -> None:
         source = _beneath_free(view)
         repeats = view.numel > source.numel
-        if repeats and self._cone(Element.of(source)).work > _CHEAP_WORK:
+        if repeats and self._slice(Element.of(source)).work > _CHEAP_WORK:
             self._materialise(source)
 
     def _limit_nesting(self, view: View) -> None:
         if any(index.depth for index in view.index):
-            cone = self._cone(Element.of(view))
-            if any(is_tangled(point) for _, point in (*cone.reads, *cone.inner)):
+            backward = self._slice(Element.of(view))
+            if any(is_tangled(point) for _, point in (*backward.reads, *backward.inner)):
                 self._materialise(view.source)
                 self.pinned.add(view.source)
 
     def _add_product(self, node: Contract | Attention) -> None:
         for operand in node.operands[: 3 if isinstance(node, Attention) else 2]:
             self._prepare_factor(operand, node)
-        cone = self._cone(*map(Element.of, node.operands))
-        self._place(self._start(node, node.shape, cone), node, axes(node.shape))
+        backward = self._slice(*map(Element.of, node.operands))
+        self._place(self._start(node, node.shape, backward), node, axes(node.shape))
 
     def _prepare_factor(self, operand: Node, product: Contract | Attention) -> None:
         """Puts an operand in memory, unless it is cheap enough to be the product's prologue."""
-        cone = self._cone(Element.of(operand))
-        if cone.carries_statistics and isinstance(product, Contract):
-            inlined = cone.work <= _CHEAP_WORK and operand is product.source
+        backward = self._slice(Element.of(operand))
+        if backward.carries_statistics and isinstance(product, Contract):
+            inlined = backward.work <= _CHEAP_WORK and operand is product.source
         elif product.flops <= _SMALL_FLOPS:
-            inlined = cone.work <= _CHEAP_WORK and cone.work * operand.numel <= _SMALL_PROLOGUE
+            inlined = (
+                backward.work <= _CHEAP_WORK and backward.work * operand.numel <= _SMALL_PROLOGUE
+            )
         else:
             slides = isinstance(product, Contract) and product.convolution
-            inlined = cone.work <= (0 if slides else 1) and len(cone.reads) <= 1
-        if not inlined or any(_is_copy(node) for node, _ in cone.inner):
+            inlined = backward.work <= (0 if slides else 1) and len(backward.reads) <= 1
+        if not inlined or any(_is_copy(node) for node, _ in backward.inner):
             self._materialise(_beneath_free(operand))
         elif isinstance(operand, View) and self._is_better_stored(operand):
-            self._join(operand, cone)
-        self.pinned.update(node for node, _ in self._cone(Element.of(operand)).reads)
+            self._join(operand, backward)
+        self.pinned.update(node for node, _ in self._slice(Element.of(operand)).reads)
 
     def _is_better_stored(self, view: View) -> bool:
         """Whether the producer should store this rearrangement, and spare the reader divisions."""
@@ -158,8 +160,8 @@ class Partition(Clusters):
         if node.call not in self._calls:
             for operand in node.operands:
                 self._require_tensor(operand)
-            cone = self._cone(*map(Element.of, node.operands))
-            self._calls[node.call] = self._start(node, (), cone)
+            backward = self._slice(*map(Element.of, node.operands))
+            self._calls[node.call] = self._start(node, (), backward)
         self._place(self._calls[node.call], node, ())
 
     def _require_tensor(self, node: Node) -> None:
@@ -168,7 +170,7 @@ class Partition(Clusters):
             return
         while (held := self._strided(node)) is None or not self._is_in_memory(held.node):
             missing = node if held is None else held.node
-            if not self._join(missing, self._cone(Element.of(missing))):
+            if not self._join(missing, self._slice(Element.of(missing))):
                 self._materialise(missing)
         self.pinned.add(held.node)
         self.held[node] = held
@@ -188,9 +190,9 @@ class Partition(Clusters):
 
     def _materialise(self, node: Node) -> None:
         if not self._is_in_memory(node):
-            cone = self._cone(Element.of(node))
-            cluster = self._start(None, node.shape, cone)
-            self._adopt(cluster, cone)
+            backward = self._slice(Element.of(node))
+            cluster = self._start(None, node.shape, backward)
+            self._adopt(cluster, backward)
             self._place(cluster, node, axes(node.shape))
 
 

@@ -39,7 +39,7 @@ def _family(group: Group) -> Hashable:
     if (
         isinstance(anchor, Contract)
         and anchor.uses_tensor_cores
-        and not (group.swept or group.inner or group.addend)
+        and not (group.reductions or group.inner or group.addend)
     ):
         return (
             under_views(anchor.source),

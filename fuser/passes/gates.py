@@ -13,7 +13,7 @@ from fuser.ir.matching import Element
 from fuser.ir.nodes import Contract, Map, Node, View
 
 # Ops between the contraction and its halves, and between the halves and their meeting.
-_REACH = 12
+_MOST_OPS = 12
 
 
 def split_gates(graph: Graph) -> Graph:
@@ -24,7 +24,7 @@ def split_gates(graph: Graph) -> Graph:
 
 def _meeting_halves(graph: Graph, product: Contract) -> list[Node]:
     users = graph.users(product)
-    for _ in range(_REACH):
+    for _ in range(_MOST_OPS):
         if len(users) == 1 and isinstance(users[0], Map | View) and users[0].numel == product.numel:
             users = graph.users(users[0])
     if len(users) != 2 or not all(
@@ -37,12 +37,12 @@ def _meeting_halves(graph: Graph, product: Contract) -> list[Node]:
 
 def _pointwise_users(graph: Graph, node: Node) -> set[Node]:
     reached = {node}
-    for _ in range(_REACH):
+    for _ in range(_MOST_OPS):
         reached |= {user for each in reached for user in graph.users(each) if isinstance(user, Map)}
     return reached
 
 
-def _halved(element: Element, shape: Shape, reach: int = _REACH) -> Node | None:
+def _halved(element: Element, shape: Shape, ops_left: int = _MOST_OPS) -> Node | None:
     """The element, over `shape`, from only the columns of its contraction that it needs."""
     node, point = element.unviewed()
     if isinstance(node, Contract) and node.columns and node.numel == 2 * math.prod(shape):
@@ -53,9 +53,9 @@ def _halved(element: Element, shape: Shape, reach: int = _REACH) -> Node | None:
         columns = ops.narrow(b, b.rank - node.depth_rank - 1, start, length)
         half = replace(node, shape=(*node.shape[:-1], length), operands=(a, columns))
         return ops.view(half, shape, (*point[:-1], point[-1] - start))
-    if not (isinstance(node, Map) and reach and node.numel == 2 * math.prod(shape)):
+    if not (isinstance(node, Map) and ops_left and node.numel == 2 * math.prod(shape)):
         return None
-    halves = [_halved(Element(operand, point), shape, reach - 1) for operand in node.operands]
+    halves = [_halved(Element(operand, point), shape, ops_left - 1) for operand in node.operands]
     if not any(halves):
         return None
     operands = (h or ops.view(o, shape, point) for h, o in zip(halves, node.operands, strict=True))

@@ -34,7 +34,7 @@ def repack_conv_weights(graph: Graph) -> Graph:
     return graph.rewritten(repacked)
 
 
-class Home(NamedTuple):
+class Alias(NamedTuple):
     """Where a value lies within a larger one, in elements."""
 
     whole: Node
@@ -51,7 +51,7 @@ class Layout:
 
     def __init__(self, graph: Graph) -> None:
         # The parts of concatenations that fusion has placed inside them.
-        self.homes: dict[Node, Home] = {}
+        self.aliases: dict[Node, Alias] = {}
         self._innermost: dict[Node, int] = {}
         for node in reversed(list(graph)):
             for operand, axis in self._wishes(node):
@@ -64,8 +64,8 @@ class Layout:
     def strides(self, node: Node) -> Shape:
         if isinstance(node, Weight):
             return node.strides
-        if node in self.homes:
-            return self.homes[node].strides
+        if node in self.aliases:
+            return self.aliases[node].strides
         axis = self._innermost.get(node)
         if axis is None or isinstance(node, Constant):
             return contiguous_strides(node.shape)

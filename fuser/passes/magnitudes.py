@@ -39,9 +39,9 @@ def bounded_magnitudes(x: Node, depth_rank: int, frozen: Container[Node]) -> Nod
     row_axes = set(map(axis_name, range(len(rows))))
 
     @cache
-    def bound(element: Element, reach: int) -> Node:
+    def bound(element: Element, ops_left: int) -> Node:
         node, point = element.unviewed()
-        if node.dtype not in FLOATS - {torch.float64} or not reach:
+        if node.dtype not in FLOATS - {torch.float64} or not ops_left:
             raise _UnboundedError
         match node:
             case Fill():
@@ -55,9 +55,9 @@ def bounded_magnitudes(x: Node, depth_rank: int, frozen: Container[Node]) -> Nod
             case Map() if node.op in _WITHIN_ONE:
                 return ops.full((), 1.0, torch.float32)
             case Map() if node.op in _SAME_MAGNITUDE:
-                return bound(Element(node.source, point), reach - 1)
+                return bound(Element(node.source, point), ops_left - 1)
             case Map() if node.op in _BOUNDED_BY:
-                operands = (bound(Element(o, point), reach - 1) for o in node.operands)
+                operands = (bound(Element(o, point), ops_left - 1) for o in node.operands)
                 return ops.apply(_BOUNDED_BY[node.op], *operands)
         raise _UnboundedError
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from fuser.fusion.cone import is_free
 from fuser.fusion.group import Group
+from fuser.fusion.slices import is_free
 from fuser.ir.graph import upstream
 from fuser.ir.nodes import Attention, Contract, Input, Node, Opaque, Reduce
 from fuser.runtime.schedule import Schedule, Step
@@ -51,8 +51,8 @@ def data_flow(schedule: Schedule) -> nx.DiGraph:
         add(step, [node for group in step.bundle for node in group.inputs])
         for node in (node for group in step.bundle for node in group.outputs):
             writers[node].append(step)
-            if home := schedule.layout.homes.get(node):
-                writers[home.whole].append(step)
+            if alias := schedule.layout.aliases.get(node):
+                writers[alias.whole].append(step)
     for number, node in enumerate(schedule.graph.outputs):
         if node in schedule.held:  # an empty result is not, and carries nothing
             add(Result(number, node), [schedule.held[node].node])

@@ -7,10 +7,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fuser.codegen.configs import (
+    estimate_us,
+    is_like_any,
+    needs_measuring,
+    offered_configs,
+    untuned_config,
+)
 from fuser.codegen.kernels import Kernel, draft
 from fuser.codegen.literals import Text, lifts_for
-from fuser.fusion.candidates import is_like_any, offered_configs, untuned_config
-from fuser.fusion.cost import estimate_us
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import Node, View
 from fuser.runtime.schedule import Generated, Schedule
@@ -119,13 +124,13 @@ class KernelCache:
 
     def _suits(self, config: Config, untuned: Generated) -> bool:
         ours, own = (estimate_us(untuned.bundle, c, self._target) for c in (config, untuned.config))
-        tile, own_tile = (c.rows * c.columns for c in (config, untuned.config))
+        tile, own_tile = (c.block_m * c.block_n for c in (config, untuned.config))
         return ours <= _SLOWER * own and tile <= _LARGER * own_tile
 
     def _portable(self, tuned: Generated) -> Config:
         """What needs measuring has been verified for one size, and one binary, only."""
         config = replace(tuned.config, counted=False)
-        return untuned_config(tuned.bundle, self._target) if config.needs_measuring else config
+        return untuned_config(tuned.bundle, self._target) if needs_measuring(config) else config
 
     def _generalised(self, site: Hashable, bundle: Bundle, config: Config) -> Generated:
         """What differs between this bundle and the site's at other sizes becomes an argument."""

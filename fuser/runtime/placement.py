@@ -28,7 +28,7 @@ class Placement:
         strides: Sequence[Shape],
     ) -> None:
         self._schedule, self._backend, self._arena, self._flag = schedule, backend, arena, flag
-        placed = schedule.arena.offsets.keys() | schedule.layout.homes.keys()
+        placed = schedule.arena.offsets.keys() | schedule.layout.aliases.keys()
         self.tensors = {node: self._in_arena(node) for node in schedule.graph if node in placed}
         self.tensors |= lasting
         self._actions = self.actions(enumerate(schedule.steps))
@@ -71,7 +71,7 @@ class Placement:
 
     def _in_arena(self, node: Node) -> Tensor:
         layout = self._schedule.layout
-        whole, offset, strides = layout.homes.get(node) or (node, 0, layout.strides(node))
+        whole, offset, strides = layout.aliases.get(node) or (node, 0, layout.strides(node))
         return self._memory(whole).view(node.dtype)[offset:].as_strided(node.shape, strides)
 
     def _memory(self, key: Hashable) -> Tensor:

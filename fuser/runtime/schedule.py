@@ -6,9 +6,9 @@ from functools import cached_property
 
 import torch
 
+from fuser.codegen.configs import untuned_config
 from fuser.codegen.kernels import Kernel, Rendering, bundle_signature, render
 from fuser.collector import collector_paused
-from fuser.fusion.candidates import untuned_config
 from fuser.fusion.chains import join_chains
 from fuser.fusion.choices import USUAL, Choices
 from fuser.fusion.concatenations import write_in_place
@@ -101,7 +101,7 @@ class Schedule:
 
         def use(node: Node, time: int) -> None:
             if not isinstance(node, Weight | Constant):
-                whole = self.layout.homes[node].whole if node in self.layout.homes else node
+                whole = self.layout.aliases[node].whole if node in self.layout.aliases else node
                 first = lives[whole].first if whole in lives else time
                 lives[whole] = Lifetime(whole.nbytes, first, time)
 

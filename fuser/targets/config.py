@@ -9,14 +9,14 @@ Lift = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Config:
-    """Plain data, to print, pin and record. A tile shrinks to fit a smaller problem."""
+    """A template with its tile sizes and launch options. A tile shrinks to a smaller problem."""
 
     template: str
-    # A tile's sizes, in powers of two. `depth` is one step of a contraction, whose
-    # `columns` may be the sum of two powers.
-    rows: int
-    columns: int
-    depth: int = 0
+    # A tile's sizes, in powers of two, but that a contraction's `block_n` may be the sum of two.
+    # In attention, M counts queries and N keys; in a kernel without a product, rows and columns.
+    block_m: int
+    block_n: int
+    block_k: int = 0
     warps: int = 4
     stages: int = 1
     # How many programs share one sum: the parts of split-K, or a group norm's chunks.
@@ -44,25 +44,10 @@ class Config:
         object.__setattr__(self, "varying", tuple(self.varying))
         object.__setattr__(self, "lifted", tuple(map(tuple, self.lifted)))
 
-    @property
-    def can_race(self) -> bool:
-        """Whether its programs or warps signal to each other in code of ours."""
-        return self.counted or self.template == "specialised"
-
-    @property
-    def has_second_launch(self) -> bool:
-        shares_sums = self.split > 1 and self.template != "normalise" and not self.counted
-        return shares_sums or self.template == "group_norm"
-
-    @property
-    def needs_measuring(self) -> bool:
-        """Only the tuner may choose it: it depends on concurrency, or leaves the tensor cores."""
-        return self.can_race or self.library or self.template in ("persistent", "matvec")
-
     def __str__(self) -> str:
         if self.library:
             return "library"
-        tile = "x".join(str(size) for size in (self.rows, self.columns, self.depth) if size)
+        tile = "x".join(str(size) for size in (self.block_m, self.block_n, self.block_k) if size)
         usual = {"stages": 1, "split": 1, "rounds": 1, "waves": 0, "mfma": 0, "kpack": 1}
         knobs = [
             f"{k}={getattr(self, k)}" for k, value in usual.items() if getattr(self, k) != value

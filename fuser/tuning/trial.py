@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fuser.codegen.configs import can_race
 from fuser.errors import FuserError
 from fuser.fusion.group import Group
 from fuser.fusion.siblings import Bundle
@@ -47,7 +48,7 @@ class Trial:
         scratch = self._scratch(step)
         run = self._backend.chain(self._launches(step, self._inputs, scratch))
         first: dict[Node, Tensor] = {}
-        for _ in range(_RUNS_IF_IT_CAN_RACE if step.config.can_race else _RUNS):
+        for _ in range(_RUNS_IF_IT_CAN_RACE if can_race(step.config) else _RUNS):
             for tensor in (*self._outputs.values(), *scratch.values()):
                 memory_of(tensor).view(torch.uint8).fill_(0xFF)  # NaN in every float type
             run()

@@ -12,9 +12,8 @@ import triton
 from rich.console import Console
 from rich.progress import track
 
+from fuser.codegen.configs import estimate_us, needs_measuring, ranked_configs
 from fuser.errors import FuserError
-from fuser.fusion.candidates import ranked_configs
-from fuser.fusion.cost import estimate_us
 from fuser.fusion.large_tiles import specialised_configs
 from fuser.runtime.backend import Backend
 from fuser.runtime.cache import Cache
@@ -214,7 +213,7 @@ class Tuner:
     def _alternatives(self, step: Generated) -> Iterator[Generated]:
         yield step
         configs = ranked_configs(step.bundle, self._backend.target)
-        for config in _varied([c for c in configs if not c.needs_measuring], _MOST_RETRIES):
+        for config in _varied([c for c in configs if not needs_measuring(c)], _MOST_RETRIES):
             yield Generated.of(step.bundle, config, self._backend.target)
 
 
@@ -223,7 +222,13 @@ def _varied(ranked: list[Config], count: int) -> list[Config]:
     twins: defaultdict[Config, list[Config]] = defaultdict(list)
     for config in dict.fromkeys(ranked):
         tile = Config(
-            config.template, config.rows, config.columns, 0, config.warps, 1, min(config.split, 2)
+            config.template,
+            config.block_m,
+            config.block_n,
+            0,
+            config.warps,
+            1,
+            min(config.split, 2),
         )
         twins[tile].append(config)
     tiles = list(twins.values())[: min(_MOST_TILES, count - count // 4)]

@@ -79,15 +79,15 @@ def test_an_untuned_call_times_nothing_and_overlaps_nothing(timed):
 
 @torch.no_grad()
 def test_a_new_size_takes_the_nearest_tuned_tile_and_proves_only_its_overlap(timed, monkeypatch):
-    monkeypatch.setattr(clock, "gpu_clock", lambda step, _: -step.config.columns)
+    monkeypatch.setattr(clock, "gpu_clock", lambda step, _: -step.config.block_n)
     model = nn.Sequential(nn.Linear(16, 64), nn.Softmax(0))
     fast, tiles = fuser.compile(model), []
     for rows in (12, 30, 13):
         timed.clear()
         torch.testing.assert_close(fast(x := torch.randn(rows, 16)), model(x))
-        tiles.append([(s.config.rows, s.config.columns) for s in fast.plan.schedule.generated])
+        tiles.append([(s.config.block_m, s.config.block_n) for s in fast.plan.schedule.generated])
     untuned = fuser.explain(model, (x,)).schedule.steps[0].config
-    assert tiles[2][0] == tiles[0][0] != (untuned.rows, untuned.columns)
+    assert tiles[2][0] == tiles[0][0] != (untuned.block_m, untuned.block_n)
     assert len(timed) == 2 and fast.plan.to_dict()["overlapped"]
 
 

@@ -19,7 +19,7 @@ from tests.running import Planned
 
 def one_of_each_kind(configs, rounds):
     """The tallest config for each way of sharing rows, in two parts if any is."""
-    ordered = sorted(configs, key=lambda config: (config.columns % 5 == 0, config.rows))
+    ordered = sorted(configs, key=lambda config: (config.block_n % 5 == 0, config.block_m))
     kinds = {config.alternating: config for config in ordered}
     return [replace(config, rounds=n) for config in kinds.values() for n in rounds]
 

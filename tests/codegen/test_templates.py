@@ -87,7 +87,7 @@ def test_values_under_each_config(name, device):
     planned = Planned(fusion.function, inputs, **fusion.choices)
     chosen = [planned.schedule, *schedules(planned, fusion.template)]
     # True fp32 stages whole tiles in shared memory, and the deepest would not fit a GPU's.
-    chosen = [s for s in chosen if device.type == "cpu" or s.steps[0].config.depth <= 64]
+    chosen = [s for s in chosen if device.type == "cpu" or s.steps[0].config.block_k <= 64]
     for schedule, result in zip(chosen, planned.run(*chosen), strict=True):
         assert relative_error(result, expected) < FLOORS[torch.float32], schedule.steps[0].config
 
@@ -238,6 +238,6 @@ def test_a_split_reduction_keeps_its_type(dtype, device):
     planned = Planned(function, [x.to(device)])
     split = Config("group_norm", 8, 16, split=3)
     schedule = planned.schedule.configured(
-        {s.signature: split for s in planned.schedule.steps if s.bundle[0].swept}
+        {s.signature: split for s in planned.schedule.steps if s.bundle[0].reductions}
     )
     torch.testing.assert_close(planned.run(schedule)[0].cpu(), function(x), rtol=1e-12, atol=0)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fuser.fusion.candidates import ranked_configs
+from fuser.codegen.configs import ranked_configs
 from fuser.report.plan import Plan
 from tests.running import FLOORS, Planned, relative_error
 
@@ -26,7 +26,7 @@ def variants(planned):
     families = [
         lambda c: c.split > 1 and not c.counted,
         lambda c: c.counted,
-        lambda c: c.columns & (c.columns - 1) or c.template == "normalise",
+        lambda c: c.block_n & (c.block_n - 1) or c.template == "normalise",
     ]
     yield schedule
     for wanted in families:

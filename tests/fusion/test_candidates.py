@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser.fusion.candidates import ranked_configs
+from fuser.codegen.configs import ranked_configs
 from fuser.targets import INTERPRETER, TARGETS
 from tests.fusions import FUSIONS
 from tests.running import Planned
@@ -29,13 +29,13 @@ def test_tiles_follow_the_size_of_the_problem():
         ranked(F.linear, (m, k), (n, k))[0]
         for m, n, k in [(8192, 8192, 4096), (384, 128, 128), (32, 256, 32768)]
     )
-    assert min(large.rows, large.columns) >= 128 and large.split == 1
-    assert small.rows * small.columns <= 32 * 32 and small.depth == 128
+    assert min(large.block_m, large.block_n) >= 128 and large.split == 1
+    assert small.block_m * small.block_n <= 32 * 32 and small.block_k == 128
     assert deep.split > 1
 
 
 def test_a_width_of_320_gets_tiles_of_two_parts():
-    assert ranked(F.linear, (8192, 1280), (320, 1280))[0].columns == 160
+    assert ranked(F.linear, (8192, 1280), (320, 1280))[0].block_n == 160
 
 
 def test_amd_has_its_own_knobs_and_less_shared_memory():
@@ -43,7 +43,7 @@ def test_amd_has_its_own_knobs_and_less_shared_memory():
     amd, nvidia = ranked(F.linear, *shapes, target="gfx942"), ranked(F.linear, *shapes)
     assert {config.mfma for config in amd} == {16, 32} and any(config.waves for config in amd)
     assert not any(config.mfma or config.waves for config in nvidia)
-    assert all(c.stages * (c.rows + c.columns) * c.depth * 2 <= 64 << 10 for c in amd)
+    assert all(c.stages * (c.block_m + c.block_n) * c.block_k * 2 <= 64 << 10 for c in amd)
 
 
 def test_a_long_reduction_is_shared_between_programs_and_a_short_one_is_not():

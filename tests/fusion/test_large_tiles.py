@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser.fusion.candidates import ranked_configs
+from fuser.codegen.configs import ranked_configs
 from fuser.fusion.geometry import ceil_div
 from fuser.fusion.large_tiles import specialised_configs
 from fuser.fusion.operands import terms_of
@@ -84,7 +84,7 @@ def test_moments_need_patches_whose_rows_are_consecutive():
 
 def test_no_warp_group_writes_the_moments_of_rows_past_the_end():
     step = step_of(normed_conv(32), [(65, 8, 16, 64), (320, 3, 3, 64), (320,)])
-    assert {config.rows for config in specialised_configs(step.bundle, TARGETS["sm90"])} == {128}
+    assert {config.block_m for config in specialised_configs(step.bundle, TARGETS["sm90"])} == {128}
 
 
 def test_persistent_siblings_share_the_processors():
@@ -92,5 +92,5 @@ def test_persistent_siblings_share_the_processors():
     configs = [config for config in ranked_configs(step.bundle, target) if config.rounds > 1]
     assert configs
     for config in configs:
-        tiles = ceil_div(2048, config.rows) * ceil_div(1280, config.columns)
+        tiles = ceil_div(2048, config.block_m) * ceil_div(1280, config.block_n)
         assert 3 * ceil_div(tiles, config.rounds) <= target.processors

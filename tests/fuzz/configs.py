@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
+from fuser.codegen.configs import estimate_us, ranked_configs
 from fuser.errors import FuserError
-from fuser.fusion.candidates import ranked_configs
-from fuser.fusion.cost import estimate_us
 from fuser.runtime.gpu import Gpu
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.schedule import Generated
@@ -48,7 +47,7 @@ def _config(step, backend, random):
         return ranked_configs(step.bundle, INTERPRETER)[0]
     # Faults hide where tiles meet, so of two configs the one with the smaller tile is taken.
     pair = random.choices(random.choice(list(forms.values())), k=2)
-    config = min(pair, key=lambda config: config.rows * config.columns)
+    config = min(pair, key=lambda config: config.block_m * config.block_n)
     return config if _fits(step, config, backend) else step.config
 
 

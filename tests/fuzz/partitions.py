@@ -10,7 +10,7 @@ import math
 import numpy as np
 import torch
 
-from fuser.fusion.cone import Cone, is_leaf
+from fuser.fusion.slices import BackwardSlice, is_leaf
 from fuser.ir.index import axes, axis_name
 from fuser.ir.matching import Element, split_point
 from fuser.ir.nodes import Attention, Contract, Opaque, Reduce
@@ -45,7 +45,7 @@ class _Memory:
         self._layout, self._values, self._buffers = layout, values, {}
 
     def _tensor(self, node, strides):
-        whole, offset, _ = self._layout.homes.get(node, (node, 0, None))
+        whole, offset, _ = self._layout.aliases.get(node, (node, 0, None))
         if whole not in self._buffers:
             self._buffers[whole] = torch.full((whole.numel,), 77).to(whole.dtype)
         return self._buffers[whole].as_strided(node.shape, strides, offset)
@@ -75,7 +75,7 @@ class _Memory:
 def _check_reductions(group):
     """Each takes in every element once, and all that go into one result meet in one program."""
     anchor = group.anchor
-    for node, point in group.swept.items():
+    for node, point in group.reductions.items():
         if node.covers:
             continue
         taken = np.sort(_offsets(point, group.space, node.source), axis=None)
@@ -97,10 +97,10 @@ def _check_registers(group):
     most = 1 + isinstance(group.anchor, Contract) + bool(group.inner)
     assert len(products) <= (most if isinstance(group.anchor, Contract | Attention) else 0)
     held = dict.fromkeys(products, axes(group.space))
-    held |= {node: split_point(node, point)[0] for node, point in group.swept.items()}
+    held |= {node: split_point(node, point)[0] for node, point in group.reductions.items()}
     roots = [Element(node, point) for node, point in group.outputs.items()]
-    roots += [Element(node.source, point) for node, point in group.swept.items()]
-    for node, point in Cone.of(roots, {*held, *group.inputs}.__contains__).reads:
+    roots += [Element(node.source, point) for node, point in group.reductions.items()]
+    for node, point in BackwardSlice.of(roots, {*held, *group.inputs}.__contains__).reads:
         assert point == held.get(node, point), f"{node} is held at {held[node]}, not at {point}"
 
 

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 import fuser
 from fuser.api.options import Options
 from fuser.api.sources import source_of
-from fuser.fusion.candidates import ranked_configs
+from fuser.codegen.configs import ranked_configs
 from fuser.fusion.large_tiles import persistent_configs, specialised_configs
 from fuser.ir.nodes import Contract
 from fuser.ir.scalar import FP8
@@ -160,7 +160,7 @@ def test_it_costs_no_launch_and_keeps_siblings_and_gates(target):
     assert any(len(step.bundle[0].contractions) == 2 for step in steps)
     for step in steps:
         if step.bundle[0].contractions[0].source.dtype in FP8:
-            assert min(c.depth for c in ranked_configs(step.bundle, TARGETS[target])) >= 32
+            assert min(c.block_k for c in ranked_configs(step.bundle, TARGETS[target])) >= 32
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_the_tuner_accepts_its_groups(target, monkeypatch):
     assert len(steps) == 3
     for step in steps:
         # The interpreter pays for each tile.
-        config = replace(step.config, rows=512, columns=256, split=1)
+        config = replace(step.config, block_m=512, block_n=256, split=1)
         Trial(step.bundle, backend).verify(Generated.of(step.bundle, config, schedule.target))
 
 

@@ -17,7 +17,7 @@ def test_a_concatenation_written_in_place_comes_from_all_its_writers():
         return torch.cat([x @ w, y.softmax(-1)], 1)
 
     schedule, flow = flow_of(function, *[(64, 64)] * 3)
-    assert schedule.layout.homes
+    assert schedule.layout.aliases
     (result,) = (vertex for vertex in flow if isinstance(vertex, Result))
     assert list(flow.pred[result]) == list(schedule.steps)
 

@@ -10,8 +10,8 @@ import fuser
 from fuser.api.loaded import Loaded
 from fuser.api.options import Options
 from fuser.api.saved_tuning import tuning_of
+from fuser.codegen.configs import ranked_configs
 from fuser.frontends.saved.build import Build
-from fuser.fusion.candidates import ranked_configs
 from fuser.fusion.choices import Choices
 from fuser.ir.scalar import FP8
 from fuser.runtime.interpreter import Interpreter
@@ -86,8 +86,8 @@ def test_another_gpu_triton_or_template_rebuilds(name, other, tuned, path, monke
     [
         {"template": "rows"},
         {"template": "matmul\nimport marker"},
-        {"rows": "16\nimport marker"},
-        {"rows": 0},
+        {"block_m": "16\nimport marker"},
+        {"block_m": 0},
         {"split": -2},
         {"stages": 1 << 40},
         {"counted": 1},

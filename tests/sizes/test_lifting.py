@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fuser.codegen.configs import needs_measuring
 from fuser.codegen.kernels import draft
 from fuser.codegen.literals import Text, lifts_for
 from fuser.report.plan import Plan
@@ -32,7 +33,9 @@ def wholly_general(schedule, target=None):
 def portable(planned, template):
     chosen = schedules(planned, template)
     return [
-        s for s in chosen if not s.steps[0].config.needs_measuring and s.steps[0].config.depth <= 64
+        s
+        for s in chosen
+        if not needs_measuring(s.steps[0].config) and s.steps[0].config.block_k <= 64
     ]
 
 

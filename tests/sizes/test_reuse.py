@@ -125,7 +125,7 @@ def test_a_size_far_from_all_others_gets_tiles_of_its_own(built):
     fast = fuser.compile(nn.Linear(512, 512).half(), tune="off")
     for rows in (2, 3, 1 << 16):
         fast.prepare(((torch.empty(rows, 512, dtype=torch.half),), {}))
-    assert fast.plan.schedule.steps[0].config.rows >= 128
+    assert fast.plan.schedule.steps[0].config.block_m >= 128
 
 
 def by_parity(x):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fuser
-from fuser.fusion.candidates import ranked_configs
+from fuser.codegen.configs import ranked_configs
 from fuser.report.plan import Plan
 from fuser.runtime.compiler import job_for
 from fuser.targets import TARGETS
@@ -63,8 +63,8 @@ def test_a_long_epilogue_gets_a_tile_that_leaves_it_registers():
 def test_a_matrix_instruction_fits_inside_each_part_of_its_tile():
     (step,) = fuser.explain(F.linear, halves((4096, 48), (320, 48)), target="gfx942").schedule.steps
     configs = ranked_configs(step.bundle, GFX942)
-    assert {c.mfma for c in configs if c.rows == 16 or c.columns in (16, 80)} == {16}
-    assert {c.mfma for c in configs if c.columns == 160} == {16, 32}
+    assert {c.mfma for c in configs if c.block_m == 16 or c.block_n in (16, 80)} == {16}
+    assert {c.mfma for c in configs if c.block_n == 160} == {16, 32}
     assert {c.kpack for c in configs} == {1, 2}
     assert {c.kpack for c in ranked_configs(step.bundle, TARGETS["gfx950"])} == {1}
 

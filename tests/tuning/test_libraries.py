@@ -155,7 +155,7 @@ def test_a_result_may_lie_inside_a_concatenation(device, monkeypatch):
     shapes = [IMAGE, IMAGE, (16, 16, 3, 3), (16, 16, 1, 1), (8, 32, 3, 3)]
     planned = planned_on(device, joined, shapes)
     schedule = tuned(planned)
-    assert len(schedule.layout.homes) == 2
+    assert len(schedule.layout.aliases) == 2
     # cuBLAS writes rows that lie apart. cuDNN's result has to be copied.
     assert library_steps(schedule) == [("cudnn", 2), ("cublas", 1), ("cudnn", 1)]
     assert_right(planned, schedule, joined, FLOORS[torch.float16])

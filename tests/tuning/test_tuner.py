@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import triton
 
 import fuser
-from fuser.fusion.candidates import untuned_config
+from fuser.codegen.configs import needs_measuring, untuned_config
 from fuser.runtime.interpreter import Interpreter
 from fuser.tuning.tuner import EFFORTS, Tuner
 from tests.running import Planned, relative_error
@@ -26,7 +26,7 @@ class Clock:
 
     def __call__(self, candidate, repetitions):
         self.timed.append(candidate)
-        return 1 / candidate.config.rows
+        return 1 / candidate.config.block_m
 
     def now(self):
         return self.seconds * len(self.timed)
@@ -57,13 +57,15 @@ def tuned(planned, clock, effort="quick", card="card", backend=None):
 
 
 def heights(schedule):
-    return [step.config.rows for step in schedule.steps]
+    return [step.config.block_m for step in schedule.steps]
 
 
 def test_the_fastest_candidate_wins_and_is_right(planned):
     clock, before = Clock(), [x.clone() for x in planned.inputs]
     schedule = tuned(planned, clock)
-    tried = [{c.config.rows for c in clock.timed if c.bundle is s.bundle} for s in schedule.steps]
+    tried = [
+        {c.config.block_m for c in clock.timed if c.bundle is s.bundle} for s in schedule.steps
+    ]
     assert heights(schedule) == list(map(max, tried)) != heights(planned.schedule)
     assert len(clock.timed) <= 2 * EFFORTS["quick"].for_products
     assert all(map(torch.equal, before, planned.inputs))
@@ -143,7 +145,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_candidate_is_dropped_and_reported(planned, fault, caplog):
-    backend = Faulty(planned.backend, lambda config: config.rows == 64, FAULTS[fault])
+    backend = Faulty(planned.backend, lambda config: config.block_m == 64, FAULTS[fault])
     assert heights(tuned(planned, Clock(), backend=backend)) == [32, 32]
     assert fault in caplog.text
 
@@ -155,7 +157,7 @@ def test_it_is_an_error_if_no_candidate_is_right(planned):
 
 
 def test_without_tuning_a_config_that_does_not_fit_gives_way(planned):
-    backend = Faulty(planned.backend, lambda config: config.rows == 16, refuse)
+    backend = Faulty(planned.backend, lambda config: config.block_m == 16, refuse)
     assert 16 not in heights(tuned(planned, Clock(), "off", backend=backend))
 
 
@@ -171,7 +173,7 @@ def test_only_a_measured_plan_counts_its_parts_or_leaves_the_tensor_cores(monkey
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     planned = Planned(F.linear, [torch.randn(s).half() for s in [(1, 8192), (16, 8192)]])
     (untuned,) = tuned(planned, Clock(), "off").steps
-    assert not untuned.config.needs_measuring
+    assert not needs_measuring(untuned.config)
     tuned(planned, clock := Clock())
     assert any(each.config.counted for each in clock.timed)
     assert any(each.config.template == "matvec" for each in clock.timed)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fuser.codegen.configs import untuned_config
 from fuser.codegen.kernels import Rendering, render
 from fuser.errors import FuserError
-from fuser.fusion.candidates import untuned_config
 from fuser.fusion.choices import USUAL
 from fuser.fusion.grouping import form_groups
 from fuser.fusion.partition import Partition

@@ -17,7 +17,7 @@ from fuser.ir.scalar import Scalar, compute_type, reduction_identity
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Reduction:
     """One reduction of `source` into the variable `name`. A variance is taken about `mean`."""
 
     name: str
@@ -64,30 +64,30 @@ def split_outputs(group: Group) -> dict[str, dict[Node, Point]]:
     return {"row_outputs": per_row, "outputs": whole}
 
 
-def sweeps_of(body: Body) -> list[Sweep]:
+def reductions_of(body: Body) -> list[Reduction]:
     return [
-        Sweep(
+        Reduction(
             body.fresh(node.op),
             node.op,
             node.count,
             Element(node.source, point),
             Element(node, split_point(node, point)[0]),
         )
-        for node, point in body.group.swept.items()
+        for node, point in body.group.reductions.items()
     ]
 
 
-def sweeps_in_two_passes(body: Body) -> list[Sweep]:
+def two_pass_reductions(body: Body) -> list[Reduction]:
     """Puts before each variance the mean of its source, whether or not the program wants it."""
-    sweeps = sweeps_of(body)
-    means = {sweep.source: sweep for sweep in sweeps if sweep.op == "mean"}
-    ordered: dict[str, Sweep] = {}
-    for sweep in sweeps:
-        if sweep.op == "var":
-            mean = means.get(sweep.source) or replace(
-                sweep, name=body.fresh("mean"), op="mean", result=None
+    reductions = reductions_of(body)
+    means = {reduction.source: reduction for reduction in reductions if reduction.op == "mean"}
+    ordered: dict[str, Reduction] = {}
+    for reduction in reductions:
+        if reduction.op == "var":
+            mean = means.get(reduction.source) or replace(
+                reduction, name=body.fresh("mean"), op="mean", result=None
             )
             ordered.setdefault(mean.name, mean)
-            sweep = replace(sweep, mean=mean.name)
-        ordered.setdefault(sweep.name, sweep)
+            reduction = replace(reduction, mean=mean.name)
+        ordered.setdefault(reduction.name, reduction)
     return list(ordered.values())

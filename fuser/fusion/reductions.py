@@ -17,7 +17,7 @@ _MANY_ROWS = 8192
 _LONG_ROW = 1 << 18
 
 
-def sweeps_rows(anchor: Reduce, reduce: Reduce, point: Point) -> bool:
+def reduces_same_rows(anchor: Reduce, reduce: Reduce, point: Point) -> bool:
     if (anchor.numel, anchor.count) != (reduce.numel, reduce.count):
         return False
     along = {axis_name(axis) for axis in anchor.axes}

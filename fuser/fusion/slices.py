@@ -47,7 +47,7 @@ def arguments(element: Element) -> Iterator[Element]:
 
 
 @dataclass
-class Cone:
+class BackwardSlice:
     """`reads` are where the walk stopped; `inner` is what lies between them and the roots."""
 
     reads: list[Element] = field(default_factory=list)
@@ -55,21 +55,21 @@ class Cone:
     depth: int = 0
 
     @classmethod
-    def of(cls, roots: Iterable[Element], stop: Callable[[Node], bool]) -> "Cone":
-        cone, depths = cls(), dict[Element, int]()
+    def of(cls, roots: Iterable[Element], stop: Callable[[Node], bool]) -> "BackwardSlice":
+        backward, depths = cls(), dict[Element, int]()
 
         def visit(element: Element) -> int:
             if element not in depths:
                 if is_leaf(element.node) or stop(element.node):
-                    cone.reads.append(element)
+                    backward.reads.append(element)
                     depths[element] = 0
                 else:
                     depths[element] = 1 + max(map(visit, arguments(element)), default=0)
-                    cone.inner.append(element)
+                    backward.inner.append(element)
             return depths[element]
 
-        cone.depth = max(map(visit, roots), default=0)
-        return cone
+        backward.depth = max(map(visit, roots), default=0)
+        return backward
 
     @property
     def work(self) -> int:
