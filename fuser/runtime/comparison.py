@@ -1,6 +1,5 @@
-"""How far a kernel's result may lie from the reference, for the tuner and for `fuser.check`."""
+"""Error limits: how far a result may lie from the reference, in the tuner and `fuser.check`."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from fuser.frontends.checks import FLOORS, TF32_FLOOR
 from fuser.fusion.group import Group
 from fuser.ir.nodes import Attention, Contract, Map, Node
+from fuser.ir.reference.boxes import boxes
 from fuser.ir.scalar import FLOATS, FP8, OPS
 
 # Rounding can tip a comparison, so so large a share of its results may be anything at all.
@@ -17,6 +17,8 @@ _TIPPED_SHARE = 0.01
 # sm90's tensor cores keep only about 14 bits of a sum of fp8 products, which also tips the
 # rounding of an epilogue's results to fp8.
 _FP8_FLOOR = 2e-2
+# Tensors are compared in pieces, each of which is widened to float64.
+_PIECE_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,22 @@ class Limits:
         return cls.of((*group.inputs, *group.nodes))
 
     def error(self, result: Tensor, expected: Tensor) -> float:
-        """Relative, in the L2 norm. It is NaN if only one of the two has a NaN somewhere."""
+        """The relative L2 error. It is NaN if only one of the two has a NaN somewhere."""
+        pieces = boxes(result.shape, _PIECE_ELEMENTS)
+        if not pieces:
+            return 0
+        norms = torch.stack([self._norms(result[box], expected[box]) for box in pieces])
+        error, size = norms.norm(dim=0)
+        return float(error / size) if error != 0 else 0
+
+    def _norms(self, result: Tensor, expected: Tensor) -> Tensor:
         result, expected = result.double().flatten(), expected.double().flatten()
         same = (result == expected) | (result.isnan() & expected.isnan())
         errors = (result - expected).abs_().masked_fill_(same, 0)
-        if errors.isnan().any():
-            return math.nan
         if count := int(self.excused * len(errors)):
-            errors = errors.sort().values[:-count]
-        return float(errors.norm() / expected.nan_to_num(0, 0, 0).norm()) if errors.any() else 0
+            largest = errors.topk(count, sorted=False)
+            errors[largest.indices] = largest.values.where(largest.values.isnan(), 0)
+        return torch.stack([errors.norm(), expected.nan_to_num(0, 0, 0).norm()])
 
 
 def uses_tf32(node: Node) -> bool:

@@ -1,14 +1,13 @@
-"""What a graph means, computed node by node in plain PyTorch."""
+"""What each kind of node computes, in plain PyTorch."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fuser.errors import FuserError
-from fuser.ir.graph import Graph, upstream
 from fuser.ir.index import axis_name, steps, weighted_sum
 from fuser.ir.nodes import (
     Attention,
@@ -25,47 +24,16 @@ from fuser.ir.nodes import (
     TorchCall,
     View,
 )
+from fuser.ir.reference.boxes import Box
 from fuser.ir.scalar import FLOATS, OPS, Scalar, cast_tensor, compute_type
 
 # PyTorch has almost no kernels for these.
-_HELD_AS_INT64 = (torch.uint16, torch.uint32)
+HELD_AS_INT64 = (torch.uint16, torch.uint32)
 
-
-def evaluate(
-    graph: Graph,
-    inputs: Sequence[Tensor],
-    weights: Mapping[str, Tensor] | None = None,
-    *,
-    float64: bool = False,
-) -> list[Tensor]:
-    """The graph's outputs. With `float64`, floats are rounded only where a cast says so."""
-    known: dict[Node, Tensor] = dict(zip(graph.inputs, inputs, strict=True))
-    known |= {weight: (weights or {})[weight.name] for weight in graph.weights}
-    return evaluate_nodes(graph.outputs, known, floats=torch.float64 if float64 else None)
-
-
-@torch.no_grad()
-def evaluate_nodes(
-    wanted: Sequence[Node], known: Mapping[Node, Tensor], *, floats: torch.dtype | None = None
-) -> list[Tensor]:
-    """The values of `wanted`, given those of `known`. Floats are held in at least `floats`."""
-    device = next((tensor.device for tensor in known.values()), torch.device("cpu"))
-    evaluator = _Evaluator(device, floats)
-    order = upstream(wanted, stop=known.__contains__)
-    uses = Counter([*wanted, *(o for node in order if node not in known for o in node.operands)])
-    values: dict[Node, Tensor] = {}
-    with torch.autocast(device.type, enabled=False):
-        for node in order:
-            if node in known:
-                values[node] = evaluator.held(known[node], node.dtype)
-                continue
-            result = evaluator.compute(node, [values[operand] for operand in node.operands])
-            values[node] = evaluator.held(result, node.dtype)
-            for operand in node.operands:
-                uses[operand] -= 1
-                if not uses[operand]:
-                    del values[operand]
-    return [values[n].to(n.dtype) if n.dtype in _HELD_AS_INT64 else values[n] for n in wanted]
+# The coordinates of some of a node's elements: a tensor for each axis, which broadcast together.
+Coordinates = Sequence[Tensor]
+# A node's elements at such coordinates.
+Reader = Callable[[Coordinates], Tensor]
 
 
 def index_error(suspects: Sequence[Gather]) -> FuserError:
@@ -84,15 +52,20 @@ def index_error(suspects: Sequence[Gather]) -> FuserError:
     )
 
 
-class _Evaluator:
-    def __init__(self, device: torch.device, floats: torch.dtype | None) -> None:
-        self.device, self.floats = device, floats
+class Evaluator:
+    """Computes one node from its operands' values. Floats are held in at least `floats`.
+
+    An index out of range is an error if `strict`. Otherwise it reads what a kernel would.
+    """
+
+    def __init__(self, device: torch.device, floats: torch.dtype | None, strict: bool) -> None:
+        self.device, self.floats, self.strict = device, floats, strict
         self.called: dict[TorchCall, Sequence[Tensor]] = {}
 
     def held(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         if dtype in FLOATS and self.floats:
             return value.to(torch.promote_types(dtype, self.floats))
-        return value.to(dtype).long() if dtype in _HELD_AS_INT64 else value.to(dtype)
+        return value.to(dtype).long() if dtype in HELD_AS_INT64 else value.to(dtype)
 
     def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
         match node:
@@ -101,26 +74,30 @@ class _Evaluator:
             case Fill():
                 return self.held(self.scalar(node.value), node.dtype).expand(node.shape)
             case Iota():
-                return self.tensor(node.index.evaluate(self.grid(node))).expand(node.shape)
+                return self.iota(node, self.grid(whole(node))).expand(node.shape)
             case Map():
                 # A literal keeps fp32's digits beside fp16 operands, as it does in PyTorch.
                 operands = [
-                    self.scalar(o.value).to(compute_type(value.dtype)).expand(o.shape)
+                    self.scalar(o.value).to(compute_type(value.dtype)).expand(value.shape)
                     if isinstance(o, Fill)
                     else value
                     for o, value in zip(node.operands, operands, strict=True)
                 ]
                 return self.apply(node.op, node.dtype, operands, node.operands[-1].dtype)
             case View():
-                return self.view(node, operands[0])
+                if (aliased := strided_view(node, operands[0])) is not None:
+                    return aliased
+                read = partial(elements_at, operands[0])
+                return self.view(node, self.grid(whole(node)), read).expand(node.shape)
             case Concat():
                 return torch.cat(operands, node.axis)
             case Gather():
-                return self.gather(node, *operands)
+                read, at = partial(elements_at, operands[0]), self.grid(whole(node))
+                return self.gather(node, at, read, operands[1:]).expand(node.shape)
             case Reduce():
-                return _reduce(node, operands[0])
+                return reduce(node.op, operands[0], node.axes)
             case Contract():
-                return _contract(node, *operands)
+                return contract(node, *operands)
             case Attention():
                 return self.attention(node, *operands)
             case Opaque():
@@ -137,13 +114,16 @@ class _Evaluator:
     def tensor(self, value: Any) -> Tensor:
         return torch.as_tensor(value, device=self.device)
 
-    def grid(self, node: Node) -> dict[str, Tensor]:
-        return {
-            axis_name(axis): torch.arange(size, device=self.device).view(
-                -1, *[1] * (node.rank - axis - 1)
+    def grid(self, box: Box) -> Coordinates:
+        return [
+            torch.arange(side.start, side.stop, device=self.device).view(
+                -1, *[1] * (len(box) - axis - 1)
             )
-            for axis, size in enumerate(node.shape)
-        }
+            for axis, side in enumerate(box)
+        ]
+
+    def iota(self, node: Iota, at: Coordinates) -> Tensor:
+        return self.tensor(node.index.evaluate(_named(at)))
 
     def apply(
         self, op: str, dtype: torch.dtype, operands: list[Tensor], operand_type: torch.dtype
@@ -156,35 +136,35 @@ class _Evaluator:
             operands = [self.held(x.to(operand_type), operand_type) for x in operands]
         return OPS[op].function(*(x.to(compute_type(x.dtype)) for x in operands))
 
-    def view(self, node: View, source: Tensor) -> Tensor:
-        offset = weighted_sum(node.index, source.stride())
-        if (
-            not node.mask
-            and not offset.depth
-            and min(strides := steps(offset, node.rank), default=0) >= 0
-        ):
-            return source.as_strided(node.shape, strides, source.storage_offset() + offset.constant)
-        grid = self.grid(node)
+    def view(self, node: View, at: Coordinates, read: Reader) -> Tensor:
+        grid, sizes = _named(at), node.source.shape
         point = [self.tensor(index.evaluate(grid)) for index in node.index]
         if node.mask:
-            point = [i.clamp(0, size - 1) for i, size in zip(point, source.shape, strict=True)]
-        result = source[tuple(point)]
+            point = [i.clamp(0, size - 1) for i, size in zip(point, sizes, strict=True)]
+        result = read(point)
         for bound in node.mask:
             fill = self.scalar(node.fill).to(result.dtype)
             result = torch.where(self.tensor(bound.evaluate(grid)), result, fill)
-        return result.expand(node.shape)
+        return result
 
-    def gather(self, node: Gather, source: Tensor, *positions: Tensor) -> Tensor:
-        grid, remaining, point = self.grid(node), iter(positions), []
-        for index, size in zip(node.index, source.shape, strict=True):
+    def gather(
+        self, node: Gather, at: Coordinates, read: Reader, positions: Sequence[Tensor]
+    ) -> Tensor:
+        grid, remaining, point, strays = _named(at), iter(positions), [], []
+        for index, size in zip(node.index, node.source.shape, strict=True):
             if index is None:
                 position = next(remaining).long()
                 point.append(position.clamp(0, size - 1))
                 if not node.clamp and not torch.equal(point[-1], position):
-                    raise index_error([node])
+                    strays.append(point[-1] != position)
             else:
                 point.append(self.tensor(index.evaluate(grid)))
-        return source[tuple(point)].expand(node.shape)
+        if strays and self.strict:
+            raise index_error([node])
+        result = read(point)
+        for stray in strays if node.dtype in FLOATS else ():
+            result = torch.where(stray, torch.nan, result)
+        return result
 
     def attention(
         self, node: Attention, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor
@@ -207,21 +187,49 @@ class _Evaluator:
         return weights @ v.to(wide)
 
 
-def _reduce(node: Reduce, x: Tensor) -> Tensor:
-    rows = x.movedim(node.axes, tuple(range(-len(node.axes), 0))).reshape(*node.shape, -1)
-    rows = rows.to(compute_type(x.dtype))
-    if node.op == "var":
+def whole(node: Node) -> Box:
+    return tuple(slice(0, size) for size in node.shape)
+
+
+def strided_view(node: View, source: Tensor) -> Tensor | None:
+    """The view as an alias of its source, if strides can express it."""
+    offset = weighted_sum(node.index, source.stride())
+    if node.mask or offset.depth or min(strides := steps(offset, node.rank), default=0) < 0:
+        return None
+    return source.as_strided(node.shape, strides, source.storage_offset() + offset.constant)
+
+
+def elements_at(source: Tensor, at: Coordinates) -> Tensor:
+    """By one offset: PyTorch would expand the index of every axis to the result's size."""
+    if not at:
+        return source
+    span = sum((n - 1) * step for n, step in zip(source.shape, source.stride(), strict=True))
+    terms = (i * step for i, step in zip(at, source.stride(), strict=True))
+    return source.as_strided((span + 1,), (1,))[sum(sorted(terms, key=Tensor.numel))]
+
+
+def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    kept = x.ndim - len(axes)
+    rows = x.movedim(tuple(axes), tuple(range(kept, x.ndim)))
+    rows = rows.reshape(*rows.shape[:kept], -1).to(compute_type(x.dtype))
+    if op == "var":
         return rows.var(-1, correction=0)
-    return getattr(rows, {"max": "amax", "min": "amin"}.get(node.op, node.op))(-1)
+    return getattr(rows, {"max": "amax", "min": "amin"}.get(op, op))(-1)
 
 
-def _contract(node: Contract, a: Tensor, b: Tensor) -> Tensor:
-    batch, depth = (torch.Size(sizes).numel() for sizes in (node.batch, node.depth))
-    device = a.device
+def contract(node: Contract, a: Tensor, b: Tensor) -> Tensor:
+    """The operands may be blocks of the node's own."""
+    device, outer = a.device, a.shape[: a.ndim - node.depth_rank]
+    columns = b.shape[node.batch_rank : b.ndim - node.depth_rank]
+    batch, depth = a.shape[: node.batch_rank].numel(), a.shape[len(outer) :].numel()
     if a.is_floating_point():
         wide = torch.promote_types(compute_type(a.dtype), node.dtype)
         a, b = a.to(wide), b.to(wide)
     else:  # only the CPU multiplies integer matrices
         a, b = a.long().cpu(), b.long().cpu()
     product = a.reshape(batch, -1, depth) @ b.reshape(batch, -1, depth).mT
-    return product.reshape(node.shape).to(device)
+    return product.reshape(outer + columns).to(device)
+
+
+def _named(at: Coordinates) -> Mapping[str, Tensor]:
+    return {axis_name(axis): values for axis, values in enumerate(at)}
