@@ -57,7 +57,7 @@ class Clusters:
 
     def _producers(self, backward: BackwardSlice) -> list[Cluster]:
         """The clusters that a slice reads, the one that finishes last first."""
-        clusters = {self.owner[node] for node, _ in backward.reads if node in self.owner}
+        clusters = {self.owner[node] for node in backward.dependencies if node in self.owner}
         return sorted(clusters, key=lambda cluster: (-cluster.depth, -cluster.number))
 
     def _start(self, anchor: Node | None, space: Shape, backward: BackwardSlice) -> Cluster:

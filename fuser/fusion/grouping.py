@@ -77,7 +77,10 @@ def _is_cheap_to_repeat(partition: Partition, node: Node, stored: set[Node]) -> 
             return False
     return (
         backward.work <= _REPEATED_WORK
-        and all(is_leaf(read) or (read in stored and read in cluster.members) for read in reads)
+        and all(
+            is_leaf(read) or (read in stored and read in cluster.members)
+            for read in backward.dependencies
+        )
         and sum(read.numel >= node.numel for read in reads) <= 1
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from fuser.ir import ops
 from fuser.ir.bounds import NEVER, inside
+from fuser.ir.graph import upstream
 from fuser.ir.index import as_index, compose, variable
 from fuser.ir.matching import Element, is_widening, reduced_element
 from fuser.ir.nodes import Concat, Constant, Gather, Input, Map, Node, Reduce, View, Weight
@@ -53,14 +54,15 @@ class BackwardSlice:
     reads: list[Element] = field(default_factory=list)
     inner: list[Element] = field(default_factory=list)
     depth: int = 0
+    stop: Callable[[Node], bool] = is_leaf
 
     @classmethod
     def of(cls, roots: Iterable[Element], stop: Callable[[Node], bool]) -> "BackwardSlice":
-        backward, depths = cls(), dict[Element, int]()
+        backward, depths = cls(stop=lambda node: is_leaf(node) or stop(node)), dict[Element, int]()
 
         def visit(element: Element) -> int:
             if element not in depths:
-                if is_leaf(element.node) or stop(element.node):
+                if backward.stop(element.node):
                     backward.reads.append(element)
                     depths[element] = 0
                 else:
@@ -70,6 +72,16 @@ class BackwardSlice:
 
         backward.depth = max(map(visit, roots), default=0)
         return backward
+
+    @property
+    def dependencies(self) -> list[Node]:
+        """The nodes in `reads`, and those behind parts of a concatenation that it never selects.
+
+        A group takes those as inputs too, since it is made of whole nodes.
+        """
+        joined = [node for node, _ in self.inner if isinstance(node, Concat)]
+        behind = filter(self.stop, upstream(joined, self.stop)) if joined else ()
+        return list(dict.fromkeys([*(node for node, _ in self.reads), *behind]))
 
     @property
     def work(self) -> int:

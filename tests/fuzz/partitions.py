@@ -95,7 +95,8 @@ def _check_reductions(group):
 def _check_registers(group):
     products = [n for n in group.nodes if isinstance(n, Contract | Attention)]
     most = 1 + isinstance(group.anchor, Contract) + bool(group.inner)
-    assert len(products) <= (most if isinstance(group.anchor, Contract | Attention) else 0)
+    most *= isinstance(group.anchor, Contract | Attention)
+    assert len(products) <= most, f"one group has the products {products}"
     held = dict.fromkeys(products, axes(group.space))
     held |= {node: split_point(node, point)[0] for node, point in group.reductions.items()}
     roots = [Element(node, point) for node, point in group.outputs.items()]

@@ -124,7 +124,7 @@ class Program:
             if noise and line.rounds_to:
                 coarse = tf32 and line.multiplies and line.rounds_to == torch.float32
                 epsilon = _TF32_EPSILON if coarse else torch.finfo(line.rounds_to).eps
-                _disturb(value, epsilon, noise)
+                _disturb(value, epsilon, noise, epsilon if coarse else 0)
         return [names[name] for name in (*self.results, *self.leaves)]
 
 
@@ -140,9 +140,10 @@ def namespace(*, wide=False):
     return {"torch": torch, "F": F, "inf": math.inf, "cast": cast}
 
 
-def _disturb(value, epsilon, generator):
+def _disturb(value, epsilon, generator, of_terms):
     size = value.nan_to_num(0, 0, 0).abs()
     typical = size.square().mean().sqrt()
     # A sum's error follows its terms, which are near 1, however far they cancel.
-    reach = epsilon * (size + typical) / 2 + 8 * min(epsilon, torch.finfo(torch.float32).eps)
-    value += reach * (torch.randint(2, value.shape, generator=generator) * 2 - 1)
+    of_terms = max(of_terms, 8 * min(epsilon, torch.finfo(torch.float32).eps))
+    error = epsilon * (size + typical) / 2 + of_terms
+    value += error * (torch.randint(2, value.shape, generator=generator) * 2 - 1)

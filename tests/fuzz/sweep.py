@@ -39,6 +39,7 @@ def main(start: int, stop: int, kernels: bool = False):
         if (seed + 1) % _BATCH == 0 or seed + 1 == stop:
             seconds = time.process_time()
             print(f"seeds {start} to {seed}: {failures} failed, {seconds:.0f} CPU s", flush=True)
+    gc.unfreeze()
     raise typer.Exit(bool(failures))
 
 

@@ -98,3 +98,15 @@ def joined_and_sliced_again(x):
 def test_a_value_read_out_of_range_under_a_mask_is_not_stored_from_there():
     assert_matches_eager(two_halves_changed, torch.randn(5, 12), torch.randn(5, 1, 2))
     assert_matches_eager(joined_and_sliced_again, torch.randn(9, 12))
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [lambda x, w: x @ w, lambda x, w: x.softmax(-1), lambda x, w: (x @ w) * (x @ w.T)],
+    ids=["matmul", "softmax", "gate"],
+)
+def test_a_reader_of_one_part_of_a_concatenation_does_not_compute_the_others(reader):
+    def function(x, y, w):
+        return reader(torch.cat([x, y @ w.T]).tanh()[:8], w)
+
+    assert_matches_eager(function, *torch.randn(3, 16, 16) / 4)
