@@ -1,13 +1,26 @@
-"""Writes a file so that a failure, or a crash, leaves the old one whole."""
+"""Writing files without loss: a failure leaves the old file whole, and no input is replaced."""
 
+import itertools
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fuser.errors import FuserError
+
+
+def require_not_inputs(outputs: Iterable[Path], inputs: Callable[[], Iterable[Path]]) -> None:
+    """Refuses an output that is one of `inputs()`, by any name or link."""
+    if existing := [output for output in outputs if output.is_file()]:
+        for source, output in itertools.product(filter(Path.is_file, inputs()), existing):
+            if output.samefile(source):
+                raise FuserError(
+                    f"writing this would replace the input {source}",
+                    place=str(output),
+                    remedy="Name another output.",
+                )
 
 
 @contextmanager

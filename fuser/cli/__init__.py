@@ -12,7 +12,7 @@ from fuser.cli.request import BAD_INPUT, Request, notify
 from fuser.errors import FuserError
 
 app = typer.Typer(
-    help="Compile MLIR, Core ML MIL and exported PyTorch programs into fused Triton kernels.",
+    help="Compile ONNX, MLIR, Core ML MIL and exported PyTorch programs into fused Triton kernels.",
     epilog="Exit status: 0 done, 1 a check failed, 2 bad or unsupported input.",
     add_completion=False,
     no_args_is_help=True,
@@ -20,15 +20,21 @@ app = typer.Typer(
 )
 
 File = Annotated[
-    Path, typer.Argument(metavar="FILE", help="MLIR or MIL text, a .mlmodelc, a .pt2 or a .fuser.")
+    Path,
+    typer.Argument(metavar="FILE", help="ONNX, MLIR or MIL text, a .mlmodelc, a .pt2 or a .fuser."),
 ]
 Inputs = Annotated[
     Path | None,
-    typer.Option(metavar="IN.npz", help="Arrays named after the arguments, or arr_0, arr_1, ..."),
+    typer.Option(
+        metavar="IN.npz", help="Arrays named after the arguments, or arr_0, arr_1, ...; or a .npy."
+    ),
 ]
 Weights = Annotated[
     str | None,
-    typer.Option(metavar="PATH|random", help="A weight file, or seeded values for absent weights."),
+    typer.Option(
+        metavar="PATH|random",
+        help="A weight file, index or folder; or seeded values for absent weights.",
+    ),
 ]
 Entry = Annotated[str | None, typer.Option(metavar="NAME", help="The function to compile.")]
 Partial = Annotated[
@@ -42,6 +48,23 @@ Tune = Annotated[Literal["off", "quick", "full"], typer.Option(help="How far to 
 Device = Annotated[
     Literal["cpu", "cuda"] | None, typer.Option(help="By default cuda, if there is a GPU.")
 ]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fuser {version('fuser')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -59,7 +82,7 @@ def run(
     tune: Tune = "quick",
 ) -> None:
     """Run a program, and evaluate its own checks."""
-    with _told_plainly():
+    with _reporting_errors():
         from fuser.cli.running import run_programs
 
         request = Request(file, inputs, weights, entry, partial, precision, tune)
@@ -94,7 +117,7 @@ def explain(
     ] = "off",
 ) -> None:
     """Show the kernels that a program becomes. It needs no GPU and no weights."""
-    with _told_plainly():
+    with _reporting_errors():
         from fuser.cli.explaining import explain_program
 
         request = Request(file, inputs, weights, entry, partial, precision, tune)
@@ -116,7 +139,7 @@ def check(
     tune: Tune = "quick",
 ) -> None:
     """Compare every group with a float64 reference, and name the first that departs."""
-    with _told_plainly():
+    with _reporting_errors():
         from fuser.cli.running import check_programs
 
         request = Request(file, inputs, weights, entry, partial, precision, tune)
@@ -136,7 +159,7 @@ def bench(
     tune: Tune = "quick",
 ) -> None:
     """Time a call, and on a GPU each kernel in it."""
-    with _told_plainly():
+    with _reporting_errors():
         from fuser.cli.running import bench_program
 
         bench_program(Request(file, inputs, weights, entry, partial, precision, tune), device)
@@ -157,7 +180,7 @@ def build(
     tune: Tune = "quick",
 ) -> None:
     """Compile and tune a program, and save it with its weights as one file."""
-    with _told_plainly():
+    with _reporting_errors():
         from fuser.cli.running import build_program
 
         request = Request(file, inputs, weights, entry, partial, precision, tune)
@@ -167,7 +190,7 @@ def build(
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Empty it.")] = False) -> None:
     """Show the cache of compiled kernels and tuning records."""
-    with _told_plainly():
+    with _reporting_errors():
         from rich.filesize import decimal
 
         from fuser.runtime.cache import Cache
@@ -180,7 +203,7 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Empty it.")] = Fa
 
 
 @contextmanager
-def _told_plainly() -> Iterator[None]:
+def _reporting_errors() -> Iterator[None]:
     """Every failure becomes a message and a status, never a traceback."""
     try:
         yield

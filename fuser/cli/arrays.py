@@ -1,4 +1,4 @@
-"""Inputs from `.npz` files or from a seed, and results into `.npz` files."""
+"""Inputs from `.npz` or `.npy` files or from a seed, and results into `.npz` files."""
 
 import zipfile
 import zlib
@@ -24,7 +24,12 @@ def load_inputs(path: Path, arguments: Sequence[Argument]) -> list[Tensor]:
 def bound_inputs(
     arrays: Mapping[str, np.ndarray], arguments: Sequence[Argument], path: Path
 ) -> list[Tensor]:
-    """The arrays named after the arguments, or else `arr_0`, `arr_1`, ..., checked against them."""
+    """The arrays named after the arguments, or else `arr_0`, `arr_1`, ..., checked against them.
+
+    A single argument takes any one array.
+    """
+    if len(arrays) == len(arguments) == 1:
+        return [_as_input(array, arguments[0]) for array in arrays.values()]
     for names in ([argument.name for argument in arguments], numbered(len(arguments))):
         if set(names) == set(arrays):
             pairs = zip(names, arguments, strict=True)
@@ -64,13 +69,16 @@ def numbered(count: int) -> list[str]:
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
-        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
-            return {name: np.asarray(array) for name, array in file.items()}
+        with path.open("rb") as stream:
+            if stream.peek().startswith(np.lib.format.MAGIC_PREFIX):
+                return {"arr_0": np.lib.format.read_array(stream)}
+            with np.lib.npyio.NpzFile(stream) as file:
+                return {name: np.asarray(array) for name, array in file.items()}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FuserError(
-            f"cannot be read as an .npz file: {error}",
+            f"cannot be read as an .npz or .npy file: {error}",
             place=str(path),
-            remedy="Write the inputs with numpy.savez.",
+            remedy="Write the inputs with numpy.savez, or a single one with numpy.save.",
         ) from None
 
 

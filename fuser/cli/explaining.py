@@ -7,6 +7,7 @@ from pathlib import Path
 from fuser.cli.arrays import load_inputs
 from fuser.cli.request import Request, notify
 from fuser.cli.subjects import open_subjects
+from fuser.replacing import require_not_inputs
 
 
 def explain_program(
@@ -22,10 +23,12 @@ def explain_program(
     inputs = load_inputs(request.inputs, subject.arguments) if request.inputs else None
     plan = subject.plan(inputs, target)
     described = plan.to_dict()
+    sources = {dump / f"{name}.py": text for name, text in plan.sources().items()} if dump else {}
+    require_not_inputs([*sources, *filter(None, [html])], subject.files)
     if dump:  # before the build, so that a kernel that fails there can be read
         dump.mkdir(parents=True, exist_ok=True)
-        for name, source in plan.sources().items():
-            (dump / f"{name}.py").write_text(source, encoding="utf-8")
+        for path, source in sources.items():
+            path.write_text(source, encoding="utf-8")
         notify(f"wrote {described['unique_kernels']} kernels to {dump}")
     if html:
         html.write_text(plan.to_html(request.file.name), encoding="utf-8")

@@ -15,6 +15,8 @@ from fuser.errors import FuserError
 from fuser.frontends.checks import Verdict
 from fuser.frontends.saved import is_saved_build
 from fuser.ir.scalar import type_name
+from fuser.replacing import require_not_inputs
+from fuser.report.reproducer import reproducer_files
 from fuser.report.timing import burst_times_ms, kernel_times
 
 _MOST_SHOWN = 8
@@ -26,6 +28,7 @@ def run_programs(request: Request, device_name: str | None, output: Path | None)
     device, subjects = _device(device_name), open_subjects(request, tests=True)
     if output:
         _require_folder(output)
+        require_not_inputs([output], subjects[0].files)
     if len(subjects) == 1:
         return _run(subjects[0], device, output)
     if output:
@@ -46,6 +49,8 @@ def check_programs(request: Request, device_name: str | None, reproducer: Path |
     """Returns the exit status. It stops at the first function that departs."""
     device = _device(device_name)
     for subject in open_subjects(request, tests=True):
+        if reproducer:
+            require_not_inputs(reproducer_files(reproducer), subject.files)
         report = subject.report(_inputs(subject), device, reproducer)
         print(_heading(subject, device), report, sep="\n")
         if not report.ok:
@@ -72,8 +77,8 @@ def bench_program(request: Request, device_name: str | None) -> None:
 def build_program(request: Request, device_name: str | None, output: Path) -> None:
     _require_folder(output)
     device, (subject,) = _device(device_name), open_subjects(request)
-    if output.exists() and output.samefile(request.file) and not is_saved_build(output):
-        raise FuserError("this is the program itself", place=str(output), remedy="Name a new file.")
+    if not is_saved_build(output):  # a build may be tuned again onto itself
+        require_not_inputs([output], subject.files)
     arguments = subject.arguments
     inputs = load_inputs(request.inputs, arguments) if request.inputs else seeded_inputs(arguments)
     compiled = subject.built(inputs, device)

@@ -31,6 +31,11 @@ class Subject(ABC):
     def plan(self, inputs: list[Tensor] | None, target: str) -> fuser.Plan:
         """With no inputs, for the declared shapes."""
 
+    def files(self) -> list[Path]:
+        """Every file that the command reads."""
+        request = self.request
+        return [Path(path) for path in (request.file, request.inputs, request.weights) if path]
+
     def prepared(self, inputs: list[Tensor], device: torch.device) -> Callable[[], Any]:
         """A call of the compiled model on these inputs."""
         compiled, (args, kwargs) = self._compiled_for(device), self._placed(inputs, device)

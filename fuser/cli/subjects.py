@@ -1,7 +1,5 @@
 """What a FILE holds: a program's function, an exported PyTorch model, or a saved build."""
 
-import logging
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +12,11 @@ import fuser
 from fuser.api.sources import Call
 from fuser.cli.request import Request, notify
 from fuser.cli.subject import Subject
-from fuser.errors import FuserError
 from fuser.frontends.checks import Outcome
+from fuser.frontends.formats import format_of
 from fuser.frontends.program import Argument, Program
+from fuser.frontends.pt2 import load_exported
 from fuser.frontends.read import only_entry, read_entries
-from fuser.frontends.saved import is_saved_build
 
 
 class _Function(Subject):
@@ -31,6 +29,9 @@ class _Function(Subject):
         example = None if inputs is None else tuple(inputs)
         precision = self.request.precision
         return fuser.explain(self._program, example, target=target, precision=precision)
+
+    def files(self) -> list[Path]:
+        return [*super().files(), *self._program.files()]
 
     def outcome(self, inputs: list[Tensor], device: torch.device) -> Outcome:
         compiled = self._compiled(self._program.with_checks(), device)
@@ -54,7 +55,7 @@ class _Exported(Subject):
         self._require_whole("a .pt2")
         # It is a module like any other, and is frozen only where the precision needs it.
         self._freezes = request.precision == "fp8"
-        self._model = _load_exported(request.file)
+        self._model = load_exported(request.file)
         self.name = request.file.stem
         # A placeholder for each leaf of the call: a tensor, or a value fixed at export.
         specs = self._model.graph_signature.input_specs
@@ -93,29 +94,6 @@ class _Exported(Subject):
         return pytree.tree_unflatten(leaves, self._model.call_spec.in_spec)
 
 
-def _load_exported(path: Path) -> torch.export.ExportedProgram:
-    """PyTorch logs the real cause with a traceback, and then raises "check the warnings above"."""
-    log, causes = logging.getLogger("torch.export"), []
-
-    def has_no_traceback(record: logging.LogRecord) -> bool:
-        if record.exc_info:
-            causes.append(record.exc_info[1])
-        return not record.exc_info
-
-    log.addFilter(has_no_traceback)
-    try:
-        with path.open("rb") as file:
-            return torch.export.load(file)
-    except Exception as error:  # PyTorch raises many types for a damaged archive
-        raise FuserError(
-            f"this archive cannot be loaded as a .pt2: {causes[0] if causes else error}",
-            place=str(path),
-            remedy="Write it with torch.export.save.",
-        ) from None
-    finally:
-        log.removeFilter(has_no_traceback)
-
-
 def _fixed(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else None
 
@@ -127,11 +105,11 @@ def _example(value: Any) -> Any:
 
 def open_subjects(request: Request, *, tests: bool = False) -> list[Subject]:
     """The one that the request names or, with `tests`, each of several that take no arguments."""
-    if is_saved_build(request.file):  # first, as its weights may happen to end as a zip does
+    if (format := format_of(request.file)) == "saved build":
         from fuser.cli.saved import Saved  # only a saved build needs its schema
 
         return [Saved(request)]
-    if zipfile.is_zipfile(request.file):
+    if format == "pt2":
         return [_Exported(request)]
     programs = read_entries(request.file, request.weights, request.entry, request.partial)
     if not tests or any(program.arguments for program in programs):

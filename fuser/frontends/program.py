@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,10 @@ from fuser.ir.verify import verify
 
 @dataclass(frozen=True)
 class Argument:
-    """A size of None is bound from the call. `default_shape` is for planning without a call."""
+    """A program's declared argument.
+
+    A size of None is bound from the call. `default_shape` is for planning without a call.
+    """
 
     name: str
     shape: tuple[int | None, ...]
@@ -83,6 +86,16 @@ class Program:
     notices: tuple[str, ...] = ()
     random_weights: bool = False
     reports_checks: bool = False
+    # Lists the files that the weights are in, without reading the weights.
+    weight_files: Callable[[], Iterable[Path]] = field(default=list, repr=False)
+    # The weights read so far, by name. Every size shares them.
+    loaded: dict[str, Tensor] = field(default_factory=dict, repr=False)
+
+    def files(self) -> list[Path]:
+        """The files that it is read from, none of which an output may replace."""
+        folder = self.path.parent
+        is_bundle = folder.resolve().suffix == ".mlmodelc" or (folder / "coremldata.bin").is_file()
+        return [self.path, *self.weight_files(), *(folder.rglob("*") if is_bundle else ())]
 
     def with_checks(self) -> Program:
         """The same computation, whose call returns an `Outcome`: the results and the verdicts."""
@@ -98,9 +111,9 @@ class Program:
             )
 
     def capture(self, tensors: Sequence[Tensor] | None = None) -> Capture:
-        """The graph for these tensors, or for the declared shapes. No weight file is opened."""
+        """The graph for these tensors, or for the declared shapes."""
         self.require_supported()
-        trace, inputs = Trace(), self._inputs(tensors)
+        trace, inputs = Trace(self.loaded), self._inputs(tensors)
         results = list(self.lower(trace, inputs))
         # What a check compares is an output, but for an expected value that the text spells out.
         spelled = [
@@ -125,7 +138,7 @@ class Program:
 
         return Capture(
             graph=graph,
-            weights=LazyWeights(graph, trace.find, random=self.random_weights),
+            weights=LazyWeights(graph, trace.load, random=self.random_weights),
             rebuild=rebuild,
             result_strides=tuple(contiguous_strides(node.shape) for node in outputs),
             writes=tuple(inputs.index(written) for written in trace.writes),

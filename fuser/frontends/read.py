@@ -6,17 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from fuser.errors import FuserError
+from fuser.frontends.formats import format_of
 from fuser.frontends.mil.programs import read_mil
 from fuser.frontends.mlir.programs import read_mlir
 from fuser.frontends.program import Program
-from fuser.frontends.saved import is_saved_build
 from fuser.frontends.source import Source
 from fuser.frontends.weights import RANDOM
 
 PathLike = str | os.PathLike[str]
 
-_MLIR_BYTECODE = b"ML\xefR"
-_ZIP = b"PK\x03\x04"
+_OPENED_ELSEWHERE = {
+    "saved build": "Open it with fuser.load.",
+    "pt2": "Pass its path to fuser.compile.",
+}
 _MIL = re.compile(r"(?:\s++|//[^\n]*+)*+program\s*\(")
 _DIAGNOSTIC = re.compile(r"^(?!//)\S{1,300}:\d+:\d+: error: ", re.MULTILINE)
 
@@ -46,7 +48,11 @@ def read_entries(
     partial: bool = False,
 ) -> list[Program]:
     """The function `entry`, or else `main`, or else every public function."""
-    source = _load(Path(path))
+    path = Path(path)
+    if (format := format_of(path)) in _OPENED_ELSEWHERE:
+        cause = f"this is a {format}, not a program's text"
+        raise FuserError(cause, place=str(path), remedy=_OPENED_ELSEWHERE[format])
+    source = _text_of(path)
     random = weights == RANDOM
     weight_path = None if random or weights is None else Path(weights)
     if weight_path and not weight_path.exists():
@@ -93,19 +99,7 @@ def _read_mlir_or_explain(source: Source, weights: Path | None, partial: bool) -
         raise
 
 
-def _load(path: Path) -> Source:
-    if path.suffix in (".mlpackage", ".mlmodel") or (path / "Manifest.json").is_file():
-        raise FuserError(
-            "this Core ML model is not compiled, so it holds no MIL text",
-            place=str(path),
-            remedy=f"On a Mac, run `xcrun coremlcompiler compile {path} .` and pass the .mlmodelc.",
-        )
-    if is_saved_build(path):
-        raise FuserError(
-            "this is a saved build, not a program's text",
-            place=str(path),
-            remedy="Open it with fuser.load.",
-        )
+def _text_of(path: Path) -> Source:
     if path.is_dir():
         path /= "model.mil"
     try:
@@ -113,27 +107,9 @@ def _load(path: Path) -> Source:
     except OSError as error:
         raise FuserError(f"cannot be read: {error.strerror}", place=str(path)) from None
     except UnicodeDecodeError as error:
-        raise _not_text(path, error) from None
-
-
-def _not_text(path: Path, error: UnicodeDecodeError) -> FuserError:
-    if error.object.startswith(_MLIR_BYTECODE):
-        return FuserError(
-            "this is MLIR bytecode, and fuser reads MLIR text",
-            place=str(path),
-            remedy=f"Convert it with the tool of its dialect, such as `iree-opt {path} -o "
-            "model.mlir`, `torch-mlir-opt` or `stablehlo-translate --deserialize`.",
-        )
-    if error.object.startswith(_ZIP):
-        return FuserError(
-            "this is a zip archive, such as a .pt2, and not a program's text",
-            place=str(path),
-            remedy="In Python, pass torch.export.load(path). The command line opens a .pt2 itself, "
-            "unless it is cut off.",
-        )
-    before = Source(path, error.object[: error.start].decode())
-    return FuserError(
-        "this is not UTF-8 text",
-        place=before.place(len(before.text)),
-        remedy="Pass MLIR or MIL text saved as UTF-8, or a .mlmodelc folder.",
-    )
+        before = Source(path, error.object[: error.start].decode())
+        raise FuserError(
+            "this is not UTF-8 text",
+            place=before.place(len(before.text)),
+            remedy="Pass ONNX, a .pt2, a .mlmodelc folder, or MLIR or MIL text saved as UTF-8.",
+        ) from None

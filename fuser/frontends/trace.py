@@ -1,4 +1,4 @@
-"""What a frontend records, beside the nodes themselves, while it lowers a program."""
+"""The record that a frontend keeps while it lowers a program: weights, checks and writes."""
 
 from collections import ChainMap
 from typing import Any
@@ -22,7 +22,10 @@ _MOST_EVALUATED = 1 << 30
 
 
 class Trace:
-    def __init__(self) -> None:
+    """The state of one lowering. `loaded` holds the weights that any lowering of it has read."""
+
+    def __init__(self, loaded: dict[str, Tensor]) -> None:
+        self._loaded = loaded
         self.hidden_inputs: dict[Input, Tensor] = {}
         self.checks: list[Check] = []
         # The new value of each argument that the program changes in place.
@@ -70,5 +73,20 @@ class Trace:
             return None
         return evaluate_nodes([node], {n: known[n] for n in upstream([node]) if n in known})[0]
 
-    def find(self, weight: Weight) -> Tensor | None:
+    def required_value(self, node: Node) -> Tensor | None:
+        """As `value_of`, for a size or an axis. It reads weight files if it has to."""
+        steps = upstream([node])
+        if any(isinstance(step, Input) or step.numel > _MOST_EVALUATED for step in steps):
+            return None
+        weights = [step for step in steps if isinstance(step, Weight)]
+        return evaluate_nodes([node], {weight: self.load(weight) for weight in weights})[0]
+
+    def load(self, weight: Weight) -> Tensor:
+        """The weight's values. They are read once, so a later size never returns to the file."""
+        if weight.name not in self._loaded:
+            self._loaded.setdefault(weight.name, self.find(weight))
+        return self._loaded[weight.name]
+
+    def find(self, weight: Weight) -> Tensor:
+        """As `load`, but they are not kept."""
         return self._weights[weight.name][1](weight)

@@ -19,6 +19,11 @@ from fuser.targets import Target
 _CPU = torch.device("cpu")
 
 
+def reproducer_files(folder: Path) -> list[Path]:
+    """The files in `folder` that writing a reproducer there may replace."""
+    return [folder / "run.py", folder / "tensors.pt", *folder.glob("kernel*.py")]
+
+
 def write_reproducer(
     folder: Path,
     step: Generated,

@@ -53,7 +53,7 @@ def test_a_mil_fallback_is_saved_and_the_program_is_not_overwritten():
         "tensor<fp32, [2]> top, tensor<int32, [2]> at = topk(x = x, k = int32(2));\n"
         "} -> (top, at); }"
     )
-    assert "the program itself" in fuser("build", "p", "-o", "p", status=2).stderr
+    assert "would replace the input" in fuser("build", "p", "-o", "p", status=2).stderr
     fuser("build", "p", "-o", "built")
     fuser("build", "built", "-o", "built")
     np.savez("in.npz", x=np.float32([3, 9, 1, 7, 5]))

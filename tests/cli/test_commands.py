@@ -1,8 +1,8 @@
 import ast
 import json
-import logging
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +119,7 @@ def test_a_write_that_fails_leaves_the_output_file_alone(monkeypatch):
         (["run", LAYER, "--inputs", LAYER], "cannot be read as an .npz"),
         (["run", LAYER, "--output", "absent/out.npz"], "folder does not exist"),
         (["run", CHECKS, "--output", "out.npz"], "--entry"),
-        (["run", "in.npz"], "cannot be loaded as a .pt2"),
+        (["run", "in.npz"], "a file of NumPy arrays"),
         (["run", LAYER, "--precision", "fp4"], "tf32"),
         (["explain", CHECKS], "several entry points"),
         (["explain", CHECKS, "--entry", "exact", "--target", "sm1"], "sm80, sm89"),
@@ -188,10 +188,17 @@ def test_a_pt2_runs_at_any_size_it_was_exported_for():
     assert "do not apply" in fuser("run", "model.pt2", "--partial", status=2).stderr
 
 
-def test_an_archive_that_is_no_pt2_is_refused_with_its_cause_and_no_traceback(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("torch.export"), "handlers", [caplog.handler])
-    assert "gain.npy" in fuser("run", "in.npz", status=2).stderr
-    assert "Traceback" not in caplog.text
+def test_one_argument_takes_a_npy_or_any_one_array():
+    Path("p").write_text(negation("tensor<2xf32>"))
+    np.save("x.npy", np.float32([1.5, -3]))
+    np.savez("x.npz", other=np.float32([1.5, -3]))
+    for inputs in ("x.npy", "x.npz"):
+        assert "-1.5 3" in fuser("run", "p", "--inputs", inputs).stdout
+    assert "takes 2" in fuser("run", LAYER, "--inputs", "x.npy", status=2).stderr
+
+
+def test_version():
+    assert fuser("--version").stdout == f"fuser {version('fuser')}\n"
 
 
 def test_check_names_ops_without_their_overloads():

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fuser.errors import FuserError
+from fuser.frontends.fallbacks import leaves
 from fuser.frontends.limits import MALFORMED, require_small_constant
-from fuser.frontends.mil.syntax import Blob, Literal, Type
+from fuser.frontends.mil.syntax import Blob, Function, Literal, Type
 from fuser.frontends.trace import Trace
-from fuser.frontends.weights import inside
+from fuser.frontends.weights import Finder, Missing, inside
 from fuser.frontends.weights.blob import PACKED_BITS, BlobFile
 from fuser.ir.index import Shape
 from fuser.ir.nodes import Node, Weight
@@ -56,7 +57,7 @@ class WeightFiles:
         self._folder = given if given and given.is_dir() else folder
         self._only = given if given and not given.is_dir() else None
         self._paths: dict[str, Path] = {}
-        self._opened = cache(BlobFile)
+        self._opened: dict[Path, BlobFile] = {}
 
     def path(self, named: str) -> Path:
         if named not in self._paths:
@@ -69,11 +70,23 @@ class WeightFiles:
             self._paths[named] = self._only or inside(self._folder, relative)
         return self._paths[named]
 
-    def open(self, path: Path) -> BlobFile | None:
-        return self._opened(path) if path.exists() else None
+    def open(self, path: Path) -> BlobFile:
+        if path not in self._opened:
+            if not path.exists():
+                raise Missing(f"there is no file {path}")
+            self._opened[path] = BlobFile(path)
+        return self._opened[path]
+
+    def named_by(self, function: Function) -> set[Path]:
+        """The files that the function's constants point into."""
+        written = leaves([list(each.arguments.values()) for each in function.statements])
+        blobs = (x.value for x in written if isinstance(x, Literal) and isinstance(x.value, Blob))
+        return {self.path(_string(blob.fields["path"])) for blob in blobs if "path" in blob.fields}
 
 
 class Constants:
+    """Makes the nodes for a function's literals and decoded weights."""
+
     def __init__(self, trace: Trace, files: WeightFiles) -> None:
         self.trace, self.files = trace, files
 
@@ -90,9 +103,8 @@ class Constants:
         if offset < 0:
             raise FuserError("a BLOBFILE's offset is negative")
 
-        def find(_: Weight) -> Tensor | None:
-            file = self.files.open(path)
-            return file.read(offset, literal.type.element, shape, dtype) if file else None
+        def find(_: Weight) -> Tensor:
+            return self.files.open(path).read(offset, literal.type.element, shape, dtype)
 
         return self.trace.weight(name, shape, dtype, find)
 
@@ -102,22 +114,20 @@ class Constants:
         """Weights that `decode` computes from constants, when a run first needs them."""
 
         @cache
-        def values() -> list[Tensor] | None:
+        def values() -> list[Tensor]:
             loaded = {key: self._load(value) for key, value in arguments.items()}
-            if any(value is None for value in loaded.values()):
-                return None
             try:
                 decoded = decode(**loaded)
             except MALFORMED as error:
                 raise FuserError(f"the data that it is decoded from do not fit ({error})") from None
             return list(decoded) if isinstance(decoded, tuple) else [decoded]
 
-        def finder(position: int) -> Callable[[Weight], Tensor | None]:
-            def find(_: Weight) -> Tensor | None:
+        def finder(position: int) -> Finder:
+            def find(_: Weight) -> Tensor:
                 decoded = values()
-                if decoded and len(decoded) != len(results):
+                if len(decoded) != len(results):
                     raise FuserError(f"its op has {len(decoded)} results, not {len(results)}")
-                return decoded[position].contiguous() if decoded else None
+                return decoded[position].contiguous()
 
             return find
 

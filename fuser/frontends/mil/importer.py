@@ -34,6 +34,8 @@ def faults(statement: Statement) -> list[str]:
 
 
 class Importer:
+    """The values of one function, by name, as its statements are lowered."""
+
     def __init__(self, source: Source, constants: Constants) -> None:
         self.source, self.constants, self.trace = source, constants, constants.trace
         self.values: dict[str, Any] = {}
@@ -109,11 +111,11 @@ class Importer:
             raise FuserError(f"its `{parameter.name}` is not a number or a short list of them")
         if isinstance(value, Fill):
             return [value.value] * value.numel
-        data = value.data if isinstance(value, Constant) else self.trace.value_of(value)
+        data = value.data if isinstance(value, Constant) else self.trace.required_value(value)
         if data is None:
             raise FuserError(
                 f"its `{parameter.name}` is known only at run time, which is not supported",
-                remedy="It must be a constant in the text, or follow from the inputs' shapes.",
+                remedy="It must be a constant, or follow from the inputs' shapes.",
             )
         return data.flatten().tolist()
 

@@ -65,6 +65,7 @@ def _program(function: Function, source: Source, files: WeightFiles, cut: CutOff
         result_names=tuple(map(str, function.outputs)),
         unsupported=unsupported,
         notices=(cut.notice,) if cut else (),
+        weight_files=lambda: files.named_by(function),
     )
 
 

@@ -16,7 +16,7 @@ from fuser.frontends.partial import computed
 from fuser.frontends.program import Argument, Program
 from fuser.frontends.source import Source
 from fuser.frontends.trace import Trace
-from fuser.frontends.weights import Finder, archive_beside, open_archive
+from fuser.frontends.weights import Archive, archive_beside
 from fuser.ir import ops
 from fuser.ir.nodes import Input, Node
 
@@ -29,11 +29,11 @@ def read_mlir(source: Source, weights: Path | None, *, partial: bool = False) ->
             "the file has no public function, so it holds no tensor program",
             place=source.place(module.others[0].offset if module.others else 0),
         )
-    survey, archive = Survey(module), open_archive(weights or archive_beside(source.path))
+    survey, archive = Survey(module), Archive(weights or archive_beside(source.path))
     return [_program(function, survey, archive) for function in entries]
 
 
-def _program(function: Function, survey: Survey, archive: Finder) -> Program:
+def _program(function: Function, survey: Survey, archive: Archive) -> Program:
     assert function.body
     module, findings = survey.module, survey.function(function)
     if findings.size > MOST_OPS:
@@ -65,6 +65,7 @@ def _program(function: Function, survey: Survey, archive: Finder) -> Program:
         lower=lower,
         unsupported=unsupported,
         notices=(cut.notice,) if cut else (),
+        weight_files=archive.files,
     )
 
 

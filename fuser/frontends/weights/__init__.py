@@ -1,15 +1,18 @@
-"""The weights of programs read from files: memory-mapped, and opened only when a run needs them."""
+"""The weights of programs read from files, read into memory when a run first needs them."""
 
-from fuser.frontends.weights.archives import RANDOM, archive_beside, open_archive
-from fuser.frontends.weights.lazy import Finder, LazyWeights
-from fuser.frontends.weights.mapped import as_tensor, inside
+from fuser.frontends.weights.archives import RANDOM, Archive, archive_beside
+from fuser.frontends.weights.binary import BinaryFile, as_tensor, beside, inside
+from fuser.frontends.weights.lazy import Finder, LazyWeights, Missing
 
 __all__ = [
     "RANDOM",
+    "Archive",
+    "BinaryFile",
     "Finder",
     "LazyWeights",
+    "Missing",
     "archive_beside",
     "as_tensor",
+    "beside",
     "inside",
-    "open_archive",
 ]

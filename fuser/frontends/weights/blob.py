@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuser.errors import FuserError
-from fuser.frontends.weights.mapped import MappedFile, as_tensor
+from fuser.frontends.weights.binary import BinaryFile, as_tensor
 
 _VERSION, _SENTINEL = 2, 0xDEADBEEF
 # MIL's name for each type code.
@@ -27,8 +27,10 @@ PACKED_BITS = {"int4": 4, **{f"uint{bits}": bits for bits in (1, 2, 3, 4, 6)}}
 
 
 class BlobFile:
+    """An open `weight.bin`."""
+
     def __init__(self, path: Path) -> None:
-        self.file = MappedFile(path)
+        self.file = BinaryFile(path)
         _, version = self.file.unpack("<II", 0)
         if version != _VERSION:
             raise FuserError(f"{path} is not a Core ML weight file of version {_VERSION}")

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fuser.errors import FuserError
-from fuser.frontends.weights.mapped import MappedFile, as_tensor, inside
+from fuser.frontends.weights.binary import BinaryFile, as_tensor, beside
 from fuser.ir.nodes import Weight
 from fuser.ir.scalar import type_name
 
@@ -26,20 +26,25 @@ _TORCH_METADATA = b"PYTORCH:"
 
 @dataclass(frozen=True)
 class _Entry:
+    """One named run of bytes."""
+
     metadata: bytes
     # Given the number of bytes wanted, so that a splat never grows past it.
     read: Callable[[int], np.ndarray]
 
 
 class ParameterArchive:
-    def __init__(self, path: Path) -> None:
-        self.file = MappedFile(path)
+    """An open `.irpa` file."""
+
+    def __init__(self, file: BinaryFile) -> None:
+        self.file, self._external = file, set[str]()
         self.entries = dict(self._entries())
 
-    def __call__(self, weight: Weight) -> Tensor | None:
-        entry = self.entries.get(weight.name)
-        if entry is None:
-            return None
+    def external_files(self) -> list[Path]:
+        return [self.file.path.parent / relative for relative in self._external]
+
+    def read(self, weight: Weight) -> Tensor:
+        entry = self.entries[weight.name]
         _check_description(entry.metadata, weight)
         return as_tensor(entry.read(weight.nbytes), weight.shape, weight.dtype)
 
@@ -71,14 +76,17 @@ class ParameterArchive:
         return self.file.span(texts + offset, length).tobytes()
 
     def _reader(self, kind: int, at: int, texts: int, storage: int) -> Callable[[int], np.ndarray]:
+        if kind == _EXTERNAL:
+            relative = self._text(texts, *self.file.unpack("<QQ", at)).decode(errors="replace")
+            self._external.add(relative)
+
         def read(wanted: int) -> np.ndarray:
             if kind == _DATA:
                 offset, length = self.file.unpack("<QQ", at)
                 return self.file.span(storage + offset, length)
             if kind == _EXTERNAL:
-                *path, offset, length = self.file.unpack("<QQQQ", at)
-                relative = self._text(texts, *path).decode(errors="replace")
-                return MappedFile(inside(self.file.path.parent, relative)).span(offset, length)
+                offset, length = self.file.unpack("<16xQQ", at)
+                return BinaryFile(beside(self.file.path, relative)).span(offset, length)
             length, pattern, period = self.file.unpack("<Q16sB", at)
             if length != wanted or not period:
                 raise FuserError(f"it is a splat of {length} bytes, but {wanted} are needed")

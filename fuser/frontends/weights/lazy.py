@@ -13,16 +13,23 @@ from fuser.ir.nodes import Weight
 from fuser.ir.printer import format_type
 from fuser.ir.scalar import type_name
 
-# Gives a weight's values, or None if it has none. It raises `FuserError` if they are damaged.
-Finder = Callable[[Weight], Tensor | None]
+# Reads a weight's values. It raises `Missing` if it has none, and `FuserError` if they are damaged.
+Finder = Callable[[Weight], Tensor]
 
 _MOST_LISTED = 8
 
 
-class LazyWeights(Mapping[str, Tensor]):
-    """Planning reads only the names. Reading a value loads all, and reports every fault at once.
+class Missing(FuserError):
+    """The error for a weight that has no values, which `random` may supply."""
 
-    With `random`, the weights that `find` lacks get seeded values.
+    def __init__(self, why: str) -> None:
+        super().__init__(f"missing: {why}", remedy="Name the weight file with --weights PATH.")
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    """A graph's weights by name. Reading one loads them all, and reports every fault at once.
+
+    Planning reads only the names. With `random`, the weights that `find` lacks get seeded values.
     """
 
     def __init__(self, graph: Graph, find: Finder, *, random: bool = False) -> None:
@@ -55,10 +62,11 @@ class LazyWeights(Mapping[str, Tensor]):
         return tensors
 
     def _load(self, weight: Weight) -> Tensor:
-        tensor = self._find(weight)
-        if tensor is None:
+        try:
+            tensor = self._find(weight)
+        except Missing:
             if not self._random:
-                raise FuserError("missing")
+                raise
             return seeded_weight(weight, self._graph)
         if (tensor.shape, tensor.dtype) != (weight.shape, weight.dtype):
             stored = f"{type_name(tensor.dtype)}{list(tensor.shape)}"

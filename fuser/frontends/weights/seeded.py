@@ -1,4 +1,4 @@
-"""Made-up weights, the same on every run, under which activations stay finite."""
+"""Seeded random weights, scaled so that activations stay finite."""
 
 import math
 import zlib
@@ -18,8 +18,8 @@ def seeded_weight(weight: Weight, graph: Graph) -> Tensor:
     values = torch.empty(weight.shape)
     if depth := _contracted_depth(weight, graph):
         # The variance is 1 / depth, so a product is about as large as its other operand.
-        reach = math.sqrt(3 / depth)
-        values.uniform_(-reach, reach, generator=generator)
+        bound = math.sqrt(3 / depth)
+        values.uniform_(-bound, bound, generator=generator)
     else:
         # A gain, a bias or a variance: positive, and too small to compound.
         values.uniform_(0.25, 0.75, generator=generator)

@@ -5,14 +5,23 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import fuser
 from fuser.errors import FuserError
-from fuser.frontends.weights import LazyWeights, archive_beside, inside, open_archive
+from fuser.frontends.weights import Archive, LazyWeights, archive_beside, inside
 from fuser.frontends.weights.blob import BlobFile, unpack_bits
 from fuser.ir import ops
 from fuser.ir.graph import Graph
 from fuser.ir.reference import evaluate
 
 SKIP, SPLAT, DATA, EXTERNAL = range(4)
+WEIGHTED = """
+util.global private @w = #stream.parameter.named<"model"::"w"> : tensor<2xf32>
+func.func @main(%x: tensor<?x2xf32>) -> tensor<?xf32> {
+  %w = util.global.load @w : tensor<2xf32>
+  %y = stablehlo.dot %x, %w : (tensor<?x2xf32>, tensor<2xf32>) -> tensor<?xf32>
+  return %y : tensor<?xf32>
+}
+"""
 
 
 def irpa(entries, following=False):
@@ -49,7 +58,7 @@ def raw(values):
 
 def weights_of(path, random=False, **shapes):
     nodes = [ops.weight(name, shape, torch.float32) for name, shape in shapes.items()]
-    return LazyWeights(Graph([], nodes), open_archive(path), random=random)
+    return LazyWeights(Graph([], nodes), Archive(path), random=random)
 
 
 def test_safetensors(tmp_path):
@@ -57,6 +66,73 @@ def test_safetensors(tmp_path):
     save_file({"a": stored, "unused": torch.ones(1)}, tmp_path / "weights.safetensors")
     weights = weights_of(archive_beside(tmp_path / "model.mlir"), a=(3, 5))
     assert list(weights) == ["a"] and torch.equal(weights["a"], stored)
+
+
+def test_shards_by_index_or_folder(tmp_path):
+    a, b = torch.randn(2, 3)
+    save_file({"a": a}, tmp_path / "1.safetensors")
+    save_file({"b": b}, tmp_path / "2.safetensors")
+    assert torch.equal(weights_of(tmp_path, a=(3,), b=(3,))["b"], b)
+    save_file({"a": -a}, tmp_path / "variant.safetensors")
+    with pytest.raises(FuserError, match=r"in both .*1.safetensors and .*variant"):
+        weights_of(tmp_path, a=(3,))["a"]
+    index, names = (
+        tmp_path / "m.safetensors.index.json",
+        {"a": "1.safetensors", "b": "2.safetensors"},
+    )
+    index.write_text("\r\n" + json.dumps({"weight_map": names}), encoding="utf-8-sig")
+    for path in (index, tmp_path, archive_beside(tmp_path / "m.mlir")):
+        torch.testing.assert_close(dict(weights_of(path, a=(3,), b=(3,))), {"a": a, "b": b})
+    for name, complaint in (("../1.safetensors", "leads out"), ("3.safetensors", "3.safetensors")):
+        index.write_text(json.dumps({"weight_map": {"a": name}}))
+        with pytest.raises(FuserError, match=complaint):
+            weights_of(index, random=True, a=(3,))["a"]
+
+
+def test_shards_may_be_links_into_the_folder_that_their_index_links_into(tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (snapshot := tmp_path / "snapshot").mkdir()
+    save_file({"a": torch.ones(3)}, blobs / "1")
+    (blobs / "2").write_text(json.dumps({"weight_map": {"a": "1.safetensors"}}))
+    (snapshot / "1.safetensors").symlink_to("../blobs/1")
+    (snapshot / "model.safetensors.index.json").symlink_to("../blobs/2")
+    assert weights_of(snapshot, a=(3,))["a"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "irpa", "build"])
+@pytest.mark.parametrize("after", [b"", bytes(4096), None])
+def test_once_loaded_the_file_does_not_matter_at_any_size(tmp_path, kind, after):
+    (program := tmp_path / "m.mlir").write_text(WEIGHTED)
+    path, x = tmp_path / "m.safetensors", torch.ones(1, 2)
+    save_file({"w": torch.tensor([1.0, 2.0])}, path)
+    if kind == "irpa":
+        path.write_bytes(irpa([("w", DATA, raw([1.0, 2.0]), b"")]))
+    fast = fuser.compile(program, (x,))
+    if kind == "build":
+        fast(torch.ones(3, 2))
+        fast.save(path := tmp_path / "m.fuser")
+        fast = fuser.load(path)
+    path.unlink() if after is None else path.write_bytes(after)
+    assert (fast(x).tolist(), fast(torch.ones(3, 2)).tolist()) == ([3], [3, 3, 3])
+
+
+def test_explain_reads_no_weights_and_sizes_share_one_copy(tmp_path):
+    (tmp_path / "m.mlir").write_text(WEIGHTED)
+    save_file({"w": torch.ones(2)}, tmp_path / "m.safetensors")
+    program = fuser.read(tmp_path / "m.mlir")
+    fuser.explain(program, (torch.ones(1, 2),))
+    assert not program.loaded
+    first, second = (program.capture([torch.ones(n, 2)]).weights["w"] for n in (1, 3))
+    assert first is second and first.data_ptr() % 16 == 0
+
+
+def test_a_file_that_changes_between_two_reads_is_refused(tmp_path):
+    save_file({"a": torch.ones(2), "b": torch.ones(2)}, tmp_path / "w")
+    archive = Archive(tmp_path / "w")
+    archive(ops.weight("a", (2,), torch.float32))
+    (tmp_path / "w").write_bytes(bytes(4096))
+    with pytest.raises(FuserError, match="overwritten while in use"):
+        archive(ops.weight("b", (2,), torch.float32))
 
 
 def test_irpa_entries_of_every_kind_across_chained_headers(tmp_path):
@@ -123,7 +199,7 @@ def test_seeded_weights_repeat_and_keep_a_deep_fp16_model_finite():
         y = ops.mul(y, ops.apply("rsqrt", ops.weight(f"var{layer}", (256,), torch.float16)))
         y = ops.mul(y, ops.weight(f"gain{layer}", (256,), torch.float16))
     graph = Graph([x], [y])
-    first, second = (LazyWeights(graph, open_archive(None), random=True) for _ in range(2))
+    first, second = (LazyWeights(graph, Archive(None), random=True) for _ in range(2))
     assert torch.equal(first["w0"], second["w0"]) and not torch.equal(first["w0"], first["w1"])
     (result,) = evaluate(graph, [torch.randn(4, 256).half()], first)
     assert result.isfinite().all() and result.any()
@@ -151,6 +227,6 @@ def test_blob_records(tmp_path):
 
 
 def test_an_archive_written_by_iree(shared):
-    archive = open_archive(archive_beside(shared / "corpus/torch/toy_clip/f32.mlir"))
+    archive = Archive(archive_beside(shared / "corpus/torch/toy_clip/f32.mlir"))
     name = "text_model.embeddings.token_embedding.weight"
     assert archive(ops.weight(name, (11, 65), torch.float32)).isfinite().all()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fuser.errors import FuserError
 from fuser.frontends.read import read
-from fuser.frontends.weights import open_archive
+from fuser.frontends.weights import Archive
 from fuser.ir import ops
 from fuser.ir.nodes import Contract
 from tests.frontends.aten.checking import fallbacks, run
@@ -120,7 +120,7 @@ def test_toy_clip(shared, dtype, tolerance):
     folder = shared / "corpus" / "torch" / "toy_clip"
 
     def only_entry(name, shape, dtype):
-        return open_archive(folder / f"forward_bs4_{name}.irpa")(ops.weight("", shape, dtype))
+        return Archive(folder / f"forward_bs4_{name}.irpa")(ops.weight("", shape, dtype))
 
     ids = only_entry("arg0_input_ids", (4, 17), torch.int64)
     expected = only_entry("expected_result0_last_hidden_state_f32", (4, 17, 65), torch.float32)
