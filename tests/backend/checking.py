@@ -1,12 +1,15 @@
 """Runs a model through `torch.compile` and in eager, and compares all that a caller could see."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 from torch.profiler import profile
 from torch.utils import _pytree as pytree
 
+from fuser.api.options import Options
+from fuser.backend.handover import HandOver
 from tests.frontends.aten.checking import assert_same
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -61,3 +64,27 @@ def check(model, make, *, backward=False, calls=2, close=CLOSE, **options):
         torch.testing.assert_close(actual, expected, equal_nan=True, **close)
         assert_same(actual["result"], expected["result"], **close)
     return fast
+
+
+def handed_over(model, *, freeze=False):
+    """The model as `fuser.compile` runs it when a call is not one plan."""
+    hand_over = HandOver(model, Options("off", freeze, None))
+
+    def call(*args, **kwargs):
+        return hand_over(args, kwargs)
+
+    if not isinstance(model, nn.Module):
+        functools.update_wrapper(call, model)  # `generate` reads the signature
+    call.refresh = hand_over.refresh
+    return call
+
+
+class Holder(nn.Module):
+    def __init__(self, body, **members):
+        super().__init__()
+        self.body = body
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.body(self, *args)
