@@ -1,8 +1,12 @@
-# Each target sets up .venv first, if it has to.
+# Each target sets up its environment first, if it has to.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/python -m pytest
+# The simulator needs PyTorch's CUDA build. By default that is the oldest which we support.
+SIM_VENV ?= .venv-sim
+SIM_TORCH ?= torch==2.11.0
+SIM_PYTEST := SIMULATOR_GPUS=2 tests/simulator/run $(SIM_VENV)/bin/python -m pytest
 # How many processes the tests run in.
 JOBS ?= 2
 # GPU tests time nothing, so they can share the card. Half the cores are left for compiling.
@@ -17,7 +21,7 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-.PHONY: test test-slow test-gpu lint demo
+.PHONY: test test-slow test-gpu test-sim lint demo
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist worksteal
@@ -28,7 +32,11 @@ test-slow: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(PYTEST) -n $(GPU_JOBS) --dist worksteal -m gpu
 
+test-sim: $(SIM_VENV)/installed
+	OMP_NUM_THREADS=1 $(SIM_PYTEST) -n $(JOBS) --dist worksteal -m gpu
+
 lint: $(INSTALLED)
+	$(BIN)/clang-format --dry-run --Werror tests/simulator/*/*.h tests/simulator/*/*.cpp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -37,8 +45,9 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
-$(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(SIM_VENV)/installed: override TORCH = $(SIM_TORCH)
+$(INSTALLED) $(SIM_VENV)/installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	$(@D)/bin/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.simulator.detection import is_simulated
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -31,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = set() if "slow" in options.markexpr else {"slow"}
     if not torch.cuda.is_available() and not (options.collectonly and "gpu" in options.markexpr):
         left_out.add("gpu")
+    if not is_simulated():
+        left_out.add("simulator")
 
     def is_wanted(item):
         return not any(mark.name in left_out for mark in item.iter_markers())
@@ -39,11 +43,19 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_wanted, items)
 
 
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("hardware")) and is_simulated():
+        pytest.skip(f"it needs a real GPU for {mark.args[0]}")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    os.environ["FUSER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """One for the whole run, so that parallel processes compile each kernel once."""
+    folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
         torch.set_num_threads(1)
+    os.environ["FUSER_CACHE_DIR"] = str(folder / "cache")
 
 
 @pytest.fixture(autouse=True)
