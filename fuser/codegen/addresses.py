@@ -1,57 +1,76 @@
 """Prints index expressions, masks and pointers in the variables of a tile."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
 
 from fuser.codegen.body import Body
+from fuser.codegen.printer import INT32_LIMIT
+from fuser.codegen.scalars import Value
+from fuser.codegen.tiles import Dim
 from fuser.ir.bounds import NEVER, Mask
 from fuser.ir.index import Atom, Div, Index, Var
 
-_INT32_LIMIT = 1 << 31
+
+class Line(NamedTuple):
+    """A statement: `expression`, assigned to `name` if there is one."""
+
+    name: str
+    expression: str
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.expression}" if self.name else self.expression
 
 
 class Addresses:
-    """Writes the integer side of a block of code into `lines`.
+    """The integer side of a block of code, which it writes into `lines`.
 
     `guards` names the tile's variables, scalars first, each with the test of its being in range,
     or None if it always is. The algebra assumes that they are in range, so every access is masked
     by the guards of the variables in it.
     """
 
-    def __init__(self, body: Body, guards: Mapping[str, str | None], lines: list[str]) -> None:
-        self.body, self.guards, self.lines = body, dict(guards), lines
+    def __init__(self, body: Body, dims: Sequence[Dim], lines: list[Line]) -> None:
+        self.body, self.lines, self._printer = body, lines, body.printer
+        self.guards = {dim.name: dim.guard for dim in dims}
         self.named: dict[Atom, str] = {}
-        # The tile's variables that each name varies with, and so has the shape of.
-        self.spans = {
-            word: {name} for name, guard in guards.items() for word in (name, guard) if word
-        }
+        self._spans = {dim.name: frozenset([dim.name]) for dim in dims}
+        self._outer = {dim.name for dim in dims if dim.outer}
 
     def define(self, stem: str, expression: str) -> str:
         name = self.body.fresh(stem)
-        self.lines.append(f"{name} = {expression}")
-        self.spans[name] = self.span(expression)
+        self.lines.append(Line(name, expression))
         return name
 
-    def span(self, expression: str) -> set[str]:
-        return {
-            name for word in re.findall(r"\w+", expression) for name in self.spans.get(word, ())
-        }
+    def add_variable(self, stem: str, value: Value, *, outer: bool = False) -> str:
+        """Defines a variable that is computed at run time, and is always in range."""
+        name = self.define(stem, value.text)
+        self.guards[name], self._spans[name] = None, value.span
+        self._outer |= {name} if outer else set()
+        return name
+
+    def span(self, variables: Iterable[str]) -> frozenset[str]:
+        """The dims of the tile that an expression in these variables has the shape of."""
+        return frozenset().union(*(self._spans[name] for name in variables))
 
     def text(self, index: Index) -> str:
         wide = _needs_int64(index)
-        return _sum(
-            [self._term(atom, factor, wide) for atom, factor in index.terms], index.constant
-        )
+        terms = [(factor, self._name(atom, wide)) for atom, factor in index.terms]
+        return self._printer.sum(terms, index.constant)
 
-    def condition(self, mask: Mask, variables: Iterable[str] = ()) -> str | None:
+    def condition(self, mask: Mask, variables: Iterable[str] = ()) -> Value | None:
         """Where the mask holds and `variables` are in range; None if that is everywhere."""
         if mask == NEVER:
-            return "tl.zeros((), tl.int1)"
-        guarded = set(variables)
-        tests = [guard for name, guard in self.guards.items() if guard and name in guarded]
+            return Value(f"{self._printer.language}.zeros((), tl.int1)", torch.bool)
+        asked = set(variables)
+        guards = {name: guard for name, guard in self.guards.items() if guard and name in asked}
+        tests = list(guards.values())
         for bound in sorted(mask, key=lambda bound: (self._rank(bound.index), str(bound))):
-            tests.append(f"({self.text(bound.index)} {'<' if bound.upper else '>='} {bound.limit})")
-        return " & ".join(dict.fromkeys(tests)) or None
+            index, limit = self.text(bound.index), self._limit(bound.index, bound.limit)
+            tests.append(f"({index} {'<' if bound.upper else '>='} {limit})")
+        span = self.span({*guards, *(name for bound in mask for name in bound.index.variables)})
+        return Value(" & ".join(tests), torch.bool, span=span) if tests else None
 
     def address(self, pointer: str, offset: Index, spanning: Iterable[str] = ()) -> str:
         """Adds a variable's terms at a time, so that few sums have the whole tile's shape."""
@@ -63,16 +82,21 @@ class Addresses:
             part, constant = Index(terms, constant), 0
             text = self.text(part)
             parts.append(f"({text})" if len(terms) > 1 or part.constant or part.low < 0 else text)
-        parts += [str(constant)] if constant else []
+        parts += [self._printer.size(constant)] if constant else []
         parts += [f"0 * {name}" for name in spanning if name not in offset.variables]
         return " + ".join(parts)
 
     def _rank(self, index: Index) -> int:
         return max((n for n, name in enumerate(self.guards) if name in index.variables), default=-1)
 
-    def _term(self, atom: Atom, factor: int, wide: bool) -> tuple[int, str]:
+    def _limit(self, index: Index, limit: int) -> str:
+        """A bound on `index`, or its divisor. Its factors matter only along a vector."""
+        finest = Index(dict(index.terms[-1:]))
+        return self._printer.size(limit, may_align=not finest.variables <= self._outer)
+
+    def _name(self, atom: Atom, wide: bool) -> str:
         name = atom.name if isinstance(atom, Var) else self._division(atom)
-        return factor, f"tl.cast({name}, tl.int64)" if wide else name
+        return f"tl.cast({name}, tl.int64)" if wide else name
 
     def _division(self, atom: Atom) -> str:
         assert not isinstance(atom, Var)
@@ -81,10 +105,10 @@ class Addresses:
             lift = max(0, -(atom.inner.low // atom.by))
             numerator = atom.inner + lift * atom.by
             text = self.text(numerator) if numerator.atom else f"({self.text(numerator)})"
-            if isinstance(atom, Div):
-                expression = f"{text} // {atom.by}" + (f" - {lift}" if lift else "")
-            else:
-                expression = f"{text} % {atom.by}"
+            is_quotient = isinstance(atom, Div)
+            expression = f"{text} {'//' if is_quotient else '%'} {self._limit(numerator, atom.by)}"
+            if is_quotient and lift:
+                expression += f" - {self._printer.size(lift)}"
             stem = next(name for name in reversed(self.guards) if name in atom.inner.variables)
             self.named[atom] = self.define(stem, expression)
         return self.named[atom]
@@ -92,12 +116,4 @@ class Addresses:
 
 def _needs_int64(index: Index) -> bool:
     extent = sum(abs(factor) * max(map(abs, atom.span)) for atom, factor in index.terms)
-    return extent + abs(index.constant) >= _INT32_LIMIT
-
-
-def _sum(terms: list[tuple[int, str]], constant: int) -> str:
-    signed = [(f < 0, name if abs(f) == 1 else f"{name} * {abs(f)}") for f, name in terms]
-    if constant or not signed:
-        signed.append((constant < 0, str(abs(constant))))
-    (negative, first), *rest = sorted(signed, key=lambda term: term[0])
-    return "-" * negative + first + "".join(f" {'-' if minus else '+'} {t}" for minus, t in rest)
+    return extent + abs(index.constant) >= INT32_LIMIT

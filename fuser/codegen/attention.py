@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuser.codegen.body import Body
-from fuser.codegen.contraction import dot_precision
+from fuser.codegen.contraction import dot_options
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim, named_parts
@@ -15,7 +15,6 @@ from fuser.fusion.group import Group
 from fuser.ir.index import Index, unravel
 from fuser.ir.matching import Element
 from fuser.ir.nodes import Attention, Contract, Fill, Step
-from fuser.targets import Target
 from fuser.targets.config import Config
 
 
@@ -74,13 +73,13 @@ class _Projection:
         )
 
 
-def attention(group: Group, config: Config, target: Target) -> list[Stage]:
-    node = group.anchor
+def attention(body: Body, config: Config) -> list[Stage]:
+    group, target, node = body.group, body.target, body.group.anchor
     assert isinstance(node, Attention)
-    size, body = AttentionShape.of(node), Body(group, target, config.varying)
+    size = AttentionShape.of(node)
     q, k, v, *extras = map(Element.of, node.operands)
-    batch = body.dim("batch", size.batch)
-    query = body.dim("query", size.queries, config.block_m, VECTOR)
+    batch = body.dim("batch", size.batch, outer=True)
+    query = body.dim("query", size.queries, config.block_m, VECTOR, outer=True)
     key = body.dim("key", size.keys, config.block_n, VECTOR)
     value = replace(key, name="value")
 
@@ -123,7 +122,7 @@ def attention(group: Group, config: Config, target: Target) -> list[Stage]:
         scoring=scope(query, key),
         inner=inner,
         inner_left=inner and inner.left(key_parts[0].queries, [batch, query]),
-        inner_precision=inner and dot_precision(inner.node, inner.node.source, target),
+        inner_options=inner and dot_options(inner.node, inner.node.source, target),
         q=q,
         k=k,
         v=v,
@@ -133,8 +132,8 @@ def attention(group: Group, config: Config, target: Target) -> list[Stage]:
         product_type=node.product_dtype,
         diagonal=node.diagonal,
         zero_empty_rows=node.zero_empty_rows,
-        key_precision=dot_precision(node, q.node, target),
-        value_precision=dot_precision(node, v.node, target),
+        key_options=dot_options(node, q.node, target),
+        value_options=dot_options(node, v.node, target),
         rounds_weights=node.tf32 and v.node.dtype == torch.float32,
         acc_type=torch.float32,
         result=Element.of(node),

@@ -8,12 +8,12 @@ from typing import Literal
 
 import torch
 
+from fuser.codegen.scalars import ScalarPrinter
 from fuser.codegen.tiles import Dim
 from fuser.fusion.geometry import fit
 from fuser.fusion.group import Group
 from fuser.ir.index import Shape
 from fuser.ir.nodes import Constant, Node, Weight
-from fuser.targets import Target
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,27 @@ class Pointer:
 
 
 class Body:
-    def __init__(self, group: Group, target: Target, varying: Container[str] = ()) -> None:
-        self.group, self.target, self.varying = group, target, varying
-        self.sizes: dict[str, int] = {}
+    """One group's code for one launch. `suffix` keeps its functions' names from its siblings'."""
+
+    def __init__(
+        self, group: Group, printer: ScalarPrinter, varying: Container[str] = (), suffix: str = ""
+    ) -> None:
+        self.group, self.printer, self.target = group, printer, printer.target
+        self.varying, self.suffix = varying, suffix
+        self.ranges: dict[str, int] = {}
         self.pointers: dict[Hashable, Pointer] = {}
         self._uses: Counter[str] = Counter()
 
-    def dim(self, name: str, size: int, tile: int = 1, least: int = 1) -> Dim:
+    def for_next_launch(self) -> "Body":
+        return Body(self.group, self.printer.for_next_function(), self.varying, self.suffix)
+
+    def dim(
+        self, name: str, size: int, tile: int = 1, least: int = 1, *, outer: bool = False
+    ) -> Dim:
         """A variable whose tile shrinks to fit, as far as `least`, unless its range varies."""
-        self.sizes[name], varies = size, name in self.varying
-        return Dim(name, size, max(least, tile) if varies else fit(tile, size, least), 0, varies)
+        self.ranges[name], varies = size, name in self.varying
+        tile = max(least, tile) if varies else fit(tile, size, least)
+        return Dim(name, size, tile, varies=varies, outer=outer)
 
     def fresh(self, stem: str) -> str:
         """A name that nothing else in the body has. Templates' own names end in no number."""

@@ -20,20 +20,21 @@ from fuser.ir.scalar import compute_type
 from fuser.targets import Target
 from fuser.targets.config import Config
 
-_BAND = 8
+# Programs that run together take this many rows of tiles, and so share operands in the cache.
+_GROUP_M = 8
 _SUM_TILE = 1024
 # Up to this width, the epilogue's vectors are worth their registers for the length of the loop.
 _WIDEST_PRELOAD = 64
 
 
-def dot_precision(node: Contract | Attention, operand: Node, target: Target) -> str:
-    if operand.dtype != torch.float32:
-        return ""
-    return target.tf32 if node.tf32 else "ieee"
+def dot_options(node: Contract | Attention, operand: Node, target: Target) -> str:
+    """What follows the operands of its `tl.dot`."""
+    precision = target.tf32 if node.tf32 else "ieee"
+    return f', input_precision="{precision}"' if operand.dtype == torch.float32 else ""
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Accumulator:
     """One accumulator, and the right operand that feeds it."""
 
     acc: str
@@ -51,7 +52,7 @@ class _Part:
     start: int
     column: Dim
     scope: Scope
-    products: list[_Product]
+    accumulators: list[_Accumulator]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class _Inner:
     a: Element
     b: Element
     result: Element
-    precision: str
+    dot_options: str
 
     @classmethod
     def of(cls, body: Body, node: Contract, row: Dim, middle: Dim) -> "_Inner":
@@ -85,7 +86,7 @@ class _Inner:
             Element.of(node.operands[0]),
             Element.of(node.operands[1]),
             next(read for read in reads if read.node is node),
-            dot_precision(node, node.source, body.target),
+            dot_options(node, node.source, body.target),
         )
 
 
@@ -128,11 +129,11 @@ class _Addend:
         return cls(across, down, steps, factor(row, node.rows, across), rights, a, b)
 
 
-def matmul(group: Group, config: Config, target: Target, *, by_tap: bool = False) -> list[Stage]:
-    node, body = group.contractions[0], Body(group, target, config.varying)
+def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> list[Stage]:
+    group, node = body.group, body.group.contractions[0]
     size = GemmShape.of(node, by_tap=by_tap)
-    batch, tap = body.dim("batch", size.batch), Dim("tap", size.taps)
-    row = body.dim("row", size.m, config.block_m, VECTOR)
+    batch, tap = body.dim("batch", size.batch, outer=True), Dim("tap", size.taps, outer=True)
+    row = body.dim("row", size.m, config.block_m, VECTOR, outer=True)
     whole = body.dim("column", size.n, config.block_n, VECTOR)
     across = body.dim("across", size.channels, config.block_k, VECTOR)
     width, column_tiles = whole.tile, whole.tiles
@@ -153,8 +154,8 @@ def matmul(group: Group, config: Config, target: Target, *, by_tap: bool = False
     def part(suffix: str, start: int, tile: int) -> _Part:
         extent = (column_tiles - 1) * width + start + tile
         column = replace(whole, name="column" + suffix, tile=tile, extent=extent)
-        products = [
-            _Product(
+        accumulators = [
+            _Accumulator(
                 f"acc{gate}{suffix}",
                 f"b{gate}{suffix}",
                 column,
@@ -164,7 +165,7 @@ def matmul(group: Group, config: Config, target: Target, *, by_tap: bool = False
             )
             for gate, each in zip(("", "_gate"), group.contractions, strict=False)
         ]
-        return _Part(start, column, _result_scope(body, node, batch, row, column), products)
+        return _Part(start, column, _result_scope(body, node, batch, row, column), accumulators)
 
     products = [*group.contractions, *filter(None, [group.inner])]
     rights = group.reads(*(Element.of(each.operands[1]) for each in products))
@@ -173,11 +174,12 @@ def matmul(group: Group, config: Config, target: Target, *, by_tap: bool = False
     columns = [each.column for each in parts]
     is_steady = not (row.varies or whole.varies)
     first = render_stage(
-        config.template,
+        template,
         body,
         split * batch.tiles * row.tiles * column_tiles,
         scratch,
         parts=parts,
+        accumulators=[each for part in parts for each in part.accumulators],
         addend=group.addend
         and _Addend.of(body, group.addend, config.block_k, split, batch, row, columns),
         left=factor(row, across, node.rows),
@@ -186,35 +188,39 @@ def matmul(group: Group, config: Config, target: Target, *, by_tap: bool = False
         tap=tap,
         across=across,
         down=down,
-        width=width,
-        column_tiles=column_tiles,
+        BLOCK_M=row.tile,
+        BLOCK_N=width,
+        BLOCK_K=across.tile,
+        n_tiles=column_tiles,
         steps=steps,
-        split=split,
+        SPLIT_K=split,
         counted=config.counted,
         reductions=two_pass_reductions(body),
         inner=group.inner and _Inner.of(body, group.inner, row, across),
-        band=math.gcd(row.tiles, _BAND) if column_tiles > _BAND and is_steady else 1,
+        GROUP_M=math.gcd(row.tiles, _GROUP_M) if column_tiles > _GROUP_M and is_steady else 1,
         preloads=(split == 1 or config.counted)
         and width * len(group.contractions) <= _WIDEST_PRELOAD,
-        right_is_weight=all(isinstance(read.node, Weight) for read in rights),
-        precision=dot_precision(node, node.source, target),
+        b_is_weight=all(isinstance(read.node, Weight) for read in rights),
+        dot_options=dot_options(node, node.source, body.target),
         **contraction_context(group, node),
     )
     if split == 1 or config.counted:
         return [first]
-    return [first, _split_sum(Body(group, target, config.varying), width, split, scratch)]
+    return [first, _split_sum(body.for_next_launch(), width, split, scratch)]
 
 
 def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
     (node,) = body.group.contractions
     size = GemmShape.of(node)
-    batch = body.dim("batch", size.batch)
+    batch = body.dim("batch", size.batch, outer=True)
     height, block_width = body.group.block or (1, 1)
     if block_width > 1:
         column = body.dim("column", size.n, least=width)
     else:
         column = body.dim("column", size.n, 64 if height == 1 else VECTOR)
-    row = body.dim("row", size.m, _SUM_TILE // column.tile if height == 1 else 1, height)
+    row = body.dim(
+        "row", size.m, _SUM_TILE // column.tile if height == 1 else 1, height, outer=True
+    )
     return render_stage(
         "split_sum",
         body,
@@ -224,7 +230,7 @@ def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
         batch=batch,
         row=row,
         column=column,
-        split=split,
+        SPLIT_K=split,
         reductions=two_pass_reductions(body),
         **contraction_context(body.group, node),
     )
@@ -251,6 +257,7 @@ def contraction_context(group: Group, node: Contract) -> dict[str, Any]:
         "a": a,
         "b": b,
         "result": held_element(group, node),
+        "dtype": node.source.dtype,
         "acc_type": acc_type,
         **split_outputs(group),
     }

@@ -4,16 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-# In a template's output, this stands before each `Count`.
-MARK = "\N{SECTION SIGN}"
-
 
 def _counting(operation: Callable[[int, int], int]) -> Any:
     return lambda count, other: Count(operation(int(count), int(other)))
 
 
 class Count(int):
-    """Templates take no shortcut for its value, since a kernel may be given another."""
+    """A count that varies. Templates take no shortcut for its value, as the next may differ."""
 
     __add__ = __radd__ = _counting(operator.add)
     __mul__ = __rmul__ = _counting(operator.mul)
@@ -23,12 +20,6 @@ class Count(int):
 
     def __neg__(self) -> "Count":
         return Count(-int(self))
-
-    def __str__(self) -> str:
-        return f"{MARK}{int(self)}"
-
-    def __format__(self, spec: str) -> str:
-        return str(self)
 
 
 def several(count: int) -> bool:

@@ -6,19 +6,17 @@ from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim
 from fuser.fusion.geometry import GemmShape, fit
-from fuser.fusion.group import Group
 from fuser.ir.index import Index, unravel
 from fuser.ir.nodes import Contract
-from fuser.targets import Target
 from fuser.targets.config import Config
 
 
-def depthwise(group: Group, config: Config, target: Target) -> list[Stage]:
-    (node,) = group.contractions
-    size, body = GemmShape.of(node), Body(group, target, config.varying)
-    row = body.dim("row", size.m, config.block_m)
+def depthwise(body: Body, config: Config) -> list[Stage]:
+    (node,) = body.group.contractions
+    size = GemmShape.of(node)
+    row = body.dim("row", size.m, config.block_m, outer=True)
     column = body.dim("column", size.batch * size.n, config.block_n)
-    tap = Dim("tap", size.channels)
+    tap = Dim("tap", size.channels, outer=True)
     batch, within = unravel(column.index, (size.batch, size.n))
     stage = render_stage(
         "depthwise",
@@ -29,14 +27,14 @@ def depthwise(group: Group, config: Config, target: Target) -> list[Stage]:
         row=row,
         column=column,
         tap=tap,
-        **contraction_context(group, node),
+        **contraction_context(body.group, node),
     )
     return [stage]
 
 
-def matvec(group: Group, config: Config, target: Target) -> list[Stage]:
-    (node,) = group.contractions
-    size, body = GemmShape.of(node), Body(group, target)
+def matvec(body: Body, config: Config) -> list[Stage]:
+    (node,) = body.group.contractions
+    size = GemmShape.of(node)
     vector = Dim("vector", size.batch * size.m)
     column = Dim("column", size.n, fit(config.block_n, size.n))
     down = Dim("down", size.channels, fit(config.block_k, size.channels))
@@ -50,7 +48,7 @@ def matvec(group: Group, config: Config, target: Target) -> list[Stage]:
         vector=vector,
         column=column,
         down=down,
-        **contraction_context(group, node),
+        **contraction_context(body.group, node),
     )
     return [stage]
 

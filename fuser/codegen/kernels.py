@@ -4,12 +4,14 @@ import hashlib
 import math
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
-from fuser.codegen.body import Pointer, Window
-from fuser.codegen.literals import Number, Text
-from fuser.codegen.stage import ENVIRONMENT, Stage
+from fuser.codegen.body import Body, Pointer, Window
+from fuser.codegen.printer import Printer
+from fuser.codegen.scalars import ScalarPrinter
+from fuser.codegen.sizes import Draft, Number, Operands, Placeholders
+from fuser.codegen.stage import ENVIRONMENT, Stage, render_text
 from fuser.codegen.templates import TEMPLATES
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import short_name
@@ -61,16 +63,14 @@ class Rendering:
 class _Section:
     """Siblings with one body. `choices` lists, for each of its pointers, every sibling's."""
 
-    body: str
-    programs: int
+    stage: Stage
     choices: dict[str, list[str]]
-    functions: tuple[str, ...]
     copies: int = 0
     start: int = 0
 
     @property
     def end(self) -> int:
-        return self.start + self.programs * self.copies
+        return self.start + self.stage.programs * self.copies
 
 
 def bundle_signature(bundle: Bundle) -> Hashable:
@@ -81,50 +81,58 @@ def bundle_signature(bundle: Bundle) -> Hashable:
 
 
 def render(bundle: Bundle, config: Config, target: Target) -> Rendering:
-    rendering, _ = draft(bundle, config, target)
-    if not (config.varying or config.lifted):
-        return rendering
-    kernels, first = [], 0
-    for kernel in rendering.kernels:
-        text = Text.of(kernel.source)
-        source, numbers = text.lifted(config.lifted, first)
-        source = _with_parameters(source, kernel.name, list(numbers))
-        kernels.append(replace(kernel, source=source, numbers=tuple(numbers.values())))
-        first += len(text.literals)
-    return replace(rendering, kernels=tuple(kernels))
+    """The bundle's kernels, in which the operands that the config lifts are arguments."""
+    return _render(bundle, config, target, Operands(config.lifted))[0]
 
 
-def draft(bundle: Bundle, config: Config, target: Target) -> tuple[Rendering, set[tuple[str, int]]]:
-    """The kernels with nothing lifted and counts still marked, and their variables' ranges."""
-    distinct = {group.signature: group for group in bundle}
-    template = TEMPLATES[config.template]
-    rendered = {key: template.render(g, config, target) for key, g in distinct.items()}
-    stages = [rendered[group.signature] for group in bundle]
-    kernels = tuple(
-        _kernel(
-            bundle, {n: own[turn] for n, own in enumerate(stages) if turn < len(own)}, config, turn
-        )
-        for turn in range(max(map(len, stages)))
-    )
-    sizes = {size for own in rendered.values() for stage in own for size in stage.sizes}
-    return Rendering(kernels, tuple(own[0].scratch for own in stages)), sizes
+def draft(bundle: Bundle, config: Config, target: Target) -> Draft:
+    """The bundle's kernels apart from their sizes, to compare with those of another bundle."""
+    operands = Placeholders()
+    rendering, stages = _render(bundle, config, target, operands)
+    ranges = frozenset(pair for own in stages for stage in own for pair in stage.ranges)
+    return Draft(tuple(k.source for k in rendering.kernels), tuple(operands.recorded), ranges)
 
 
-def _with_parameters(source: str, name: str, declarations: list[str]) -> str:
-    """The kernel takes them, and hands them on to its siblings' parts."""
-    declared = "".join(f", {each}" for each in declarations)
-    source = re.sub(rf"(?m)^(def {name}\(.*)\):$", rf"\1{declared}):", source)
-    named = re.sub(r": [\w.]+", "", declared)
-    return re.sub(r"(?m)^((?:def| +) part\d+\(.*)\)(:?)$", rf"\1{named})\2", source)
+def _render(
+    bundle: Bundle, config: Config, target: Target, operands: Operands
+) -> tuple[Rendering, list[list[Stage]]]:
+    stages = exact = _stages(bundle, config, target, operands)
+    if not operands.are_literal and len({group.signature for group in bundle}) > 1:
+        exact = _stages(bundle, config, target, Operands())
+    kernels = []
+    for turn in range(max(map(len, stages))):
+        # Siblings share code where it would be equal with every operand a literal.
+        code: dict[Stage, Stage] = {}
+        shares = {
+            number: code.setdefault(exact[number][turn], own[turn])
+            for number, own in enumerate(stages)
+            if turn < len(own)
+        }
+        kernels.append(_kernel(bundle, shares, config, turn, Printer(target, operands)))
+    return Rendering(tuple(kernels), tuple(own[0].scratch for own in stages)), stages
 
 
-def _kernel(bundle: Bundle, stages: dict[int, Stage], config: Config, turn: int) -> Kernel:
+def _stages(
+    bundle: Bundle, config: Config, target: Target, operands: Operands
+) -> list[list[Stage]]:
+    """For each group, its share of each launch."""
+    template, rendered = TEMPLATES[config.template], dict[str, list[Stage]]()
+    for number, group in enumerate(bundle, 1):
+        if group.signature not in rendered:
+            printer = ScalarPrinter(target, operands, gluon=template.gluon)
+            body = Body(group, printer, config.varying, str(number) if len(bundle) > 1 else "")
+            rendered[group.signature] = template.render(body, config)
+    return [rendered[group.signature] for group in bundle]
+
+
+def _kernel(
+    bundle: Bundle, stages: dict[int, Stage], config: Config, turn: int, printer: Printer
+) -> Kernel:
     alone = len(stages) == 1
     parameters: dict[Hashable, tuple[str, int, Pointer]] = {}
     sections: dict[Hashable, _Section] = {}
     for number, stage in stages.items():
-        choices: dict[str, list[str]] = {pointer.name: [] for pointer in stage.pointers}
-        empty = _Section(stage.body, stage.programs, choices, stage.functions)
+        empty = _Section(stage, {pointer.name: [] for pointer in stage.pointers})
         # A program can choose between pointers, but not between descriptors.
         described = any(pointer.window for pointer in stage.pointers)
         section = sections.setdefault(number if described else stage, empty)
@@ -143,19 +151,27 @@ def _kernel(bundle: Bundle, stages: dict[int, Stage], config: Config, turn: int)
     ops = list(dict.fromkeys(_as_text(op) for group in bundle for op in group.ops))
     words = dict.fromkeys([config.template, *(short_name(op).strip("_") for op in ops[:4])])
     name = "_".join(words)[:60] + ("_merge" if turn else "_kernel")
+    parts = [section.stage for section in sections.values()]
+    body = parts[0].body if alone else render_text("siblings", printer, sections=sections.values())
+    arguments = dict.fromkeys([*(a for part in parts for a in part.arguments), *printer.arguments])
     source = ENVIRONMENT.get_template("module.py.jinja").render(
         name=name,
         template=config.template,
         ops=ops,
-        alone=alone,
-        parameters=[name for name, _, _ in parameters.values()],
-        sections=list(sections.values()),
-        used="\n".join(text for s in sections.values() for text in (*s.functions, s.body)),
+        gluon=TEMPLATES[config.template].gluon,
+        overlaps=printer.target.can_overlap,
+        helpers=frozenset().union(*(part.helpers for part in parts)),
+        functions=dict.fromkeys(function for part in parts for function in part.functions),
+        parts=[] if alone else parts,
+        pointers=[name for name, _, _ in parameters.values()],
+        arguments=arguments,
+        body=body,
         wide=any(math.prod(group.space) >= _NARROW_SPACE for group in bundle),
     )
     pointers = tuple((number, pointer) for _, number, pointer in parameters.values())
     extent = max(max(bundle[n].extent_bytes, 4 * stage.scratch) for n, stage in stages.items())
-    return Kernel(name, source, pointers, int(programs), config, near=extent < 1 << 31)
+    numbers = tuple(argument.value for argument in arguments)
+    return Kernel(name, source, pointers, int(programs), config, extent < 1 << 31, numbers)
 
 
 def _as_text(name: str) -> str:

@@ -1,21 +1,18 @@
 """Fills in the templates whose operands come through tensor descriptors."""
 
 import math
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fuser.codegen.body import Body, Window
-from fuser.codegen.contraction import contraction_context, dot_precision, held_element, result_point
+from fuser.codegen.contraction import contraction_context, dot_options, held_element, result_point
 from fuser.codegen.reductions import two_pass_reductions
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim, named_parts
-from fuser.fusion.group import Group
 from fuser.fusion.large_tiles import WARP_GROUPS, Tiling
 from fuser.fusion.operands import Operand, Term, terms_of
 from fuser.ir.index import ZERO, Index, Shape
 from fuser.ir.matching import Element
-from fuser.targets import Target
 from fuser.targets.config import Config
 
 # A warp group's epilogue works on this many elements at a time, or it would spill.
@@ -64,23 +61,18 @@ class _Loop:
     loads: list[_Load]
 
 
-def persistent(group: Group, config: Config, target: Target) -> list[Stage]:
-    return [_stage(group, config, target, gluon=False)]
-
-
-def specialised(group: Group, config: Config, target: Target) -> list[Stage]:
-    stage = _stage(group, config, target, gluon=True)
-    # The hooks write `tl`. Gluon shares its functions, but for those that make a tensor.
-    text = re.sub(r"\btl\.(full|zeros|arange)\(", r"gl.\1(", stage.body)
-    *functions, body = text.split("\n---\n")
-    return [replace(stage, body=body, functions=tuple(functions))]
-
-
-def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stage:
-    node, body = group.contractions[0], Body(group, target)
+def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
+    group, printer, gluon = body.group, body.printer, body.printer.gluon
+    node = group.contractions[0]
     tiling = Tiling.of(group, terms_of(group), config)
     extent = math.prod(tiling.boxes) * config.block_m
-    row = Dim("row", math.prod(tiling.extent), tiling.height(WARP_GROUPS if gluon else 1), extent)
+    row = Dim(
+        "row",
+        math.prod(tiling.extent),
+        tiling.height(WARP_GROUPS if gluon else 1),
+        extent,
+        outer=True,
+    )
 
     gates = dict(zip(("", "_gate"), group.contractions, strict=False))
     _, block_width = group.block or (1, 1)
@@ -102,7 +94,9 @@ def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stag
         window = Window(
             operand.start, operand.shape, operand.strides, (*box, config.block_k), gluon
         )
-        return _Load(name, body.descriptor(operand.tensor, window), _text(*corner))
+        return _Load(
+            name, body.descriptor(operand.tensor, window), ", ".join(map(printer.index, corner))
+        )
 
     def loop(term: Term) -> _Loop:
         left = load("a", term.left, tiling.box, *tiling.left_corner(term))
@@ -118,8 +112,8 @@ def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stag
         for suffix, start, width in parts
         for n, gate in enumerate(gates)
     ]
-    return render_stage(
-        config.template,
+    stage = render_stage(
+        template,
         body,
         tiling.programs,
         config=config,
@@ -130,13 +124,8 @@ def _stage(group: Group, config: Config, target: Target, *, gluon: bool) -> Stag
         loops=list(map(loop, tiling.terms)),
         itemsize=node.source.dtype.itemsize,
         parameters=body.pointers.values(),
-        text=_text,
         reductions=two_pass_reductions(body),
-        precision=dot_precision(node, node.source, target),
+        dot_options=dot_options(node, node.source, body.target),
         **contraction_context(group, node),
     )
-
-
-def _text(*indices: Index) -> str:
-    """No numerator in a `Tiling` is negative, so Triton's division agrees with the algebra's."""
-    return re.sub(r"\((\w+)\)", r"\1", ", ".join(map(str, indices)))
+    return [stage]

@@ -7,7 +7,7 @@ import torch
 
 from fuser.codegen import scalars
 from fuser.codegen.body import Body
-from fuser.codegen.scalars import Value
+from fuser.codegen.scalars import ScalarPrinter, Value
 from fuser.codegen.scope import COMBINE
 from fuser.fusion.group import Group
 from fuser.ir.index import Point
@@ -25,6 +25,7 @@ class Reduction:
     count: int
     source: Element
     result: Element | None
+    printer: ScalarPrinter
     mean: str = ""
 
     @property
@@ -45,16 +46,16 @@ class Reduction:
 
     @property
     def typed_identity(self) -> str:
-        return scalars.bare(scalars.literal(self.fill, self.dtype))
+        return self.printer.bare(scalars.literal(self.fill, self.dtype))
 
     def combined(self, *texts: str) -> str:
-        return scalars.applied(COMBINE[self.op], [Value(text, self.dtype) for text in texts])
+        return self.printer.applied(COMBINE[self.op], [Value(text, self.dtype) for text in texts])
 
     def finished(self, total: str) -> str:
         if self.op not in ("mean", "var"):
             return total
         count = scalars.literal(float(self.count), self.dtype)
-        return scalars.applied("div", [Value(total, self.dtype), count])
+        return self.printer.applied("div", [Value(total, self.dtype), count])
 
 
 def split_outputs(group: Group) -> dict[str, dict[Node, Point]]:
@@ -72,6 +73,7 @@ def reductions_of(body: Body) -> list[Reduction]:
             node.count,
             Element(node.source, point),
             Element(node, split_point(node, point)[0]),
+            body.printer,
         )
         for node, point in body.group.reductions.items()
     ]

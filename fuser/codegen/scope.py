@@ -3,16 +3,16 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
 import torch
 
 from fuser.codegen import scalars
-from fuser.codegen.addresses import Addresses
+from fuser.codegen.addresses import Addresses, Line
 from fuser.codegen.body import Body
-from fuser.codegen.scalars import Value, converted, triton_type, typed
-from fuser.codegen.tiles import Dim, times
+from fuser.codegen.scalars import Value, triton_type
+from fuser.codegen.tiles import Dim
 from fuser.fusion.slices import arguments
 from fuser.ir.bounds import ALWAYS, Mask, all_of, below, inside, mask_at
 from fuser.ir.index import Index, Point, as_index, axis_name, compose, ravel, variable, weighted_sum
@@ -38,11 +38,11 @@ class Scope:
     """
 
     def __init__(self, body: Body, binding: Point, dims: Sequence[Dim]) -> None:
-        self.body, self.lines = body, list[str]()
+        self.body, self.lines, self._printer = body, list[Line](), body.printer
         self.binding = {axis_name(axis): index for axis, index in enumerate(binding)}
-        self.addresses = Addresses(body, {dim.name: dim.guard for dim in dims}, self.lines)
-        # By element, and for loads by their text too.
-        self.values: dict[Element | str, Value] = {}
+        self.addresses = Addresses(body, dims, self.lines)
+        # By element, and for loads by their address and mask too.
+        self.values: dict[Hashable, Value] = {}
         self._inputs = set(body.group.inputs)
 
     def load(
@@ -58,19 +58,18 @@ class Scope:
         """Assigns the element to `name`, as a whole `tile` that is `fill` past `masking`'s ends."""
         masked = tuple(dim.name for dim in masking if dim.guard)
         value = self._selected(element, ALWAYS, masked, fill) if masked else self._value(element)
-        text = typed(converted(value, dtype))
-        missing = {dim.name for dim in tile} - self.addresses.span(text)
+        text = self._printer.typed(self._printer.converted(value, dtype))
+        missing = {dim.name for dim in tile} - value.span
         if for_dot and len(missing) == 1:
             # Triton's prefetching fails on a dot whose operand is a vector's broadcast.
             text = f"tl.where({missing.pop()} >= 0, {text}, 0)"
         elif missing:
             text = f"tl.broadcast_to({text}, {tuple(dim.tile for dim in tile)})"
-        if self.lines and self.lines[-1].startswith(f"{text} = "):
-            text = self.lines.pop().partition(" = ")[2]
-            self.addresses.spans[name] = self.addresses.span(text)
+        if self.lines and self.lines[-1].name == text:
+            text = self.lines.pop().expression
             renamed = [key for key, known in self.values.items() if known == value]
-            self.values |= dict.fromkeys(renamed, Value(name, dtype))
-        self.lines.append(f"{name} = {text}")
+            self.values |= dict.fromkeys(renamed, value._replace(text=name))
+        self.lines.append(Line(name, text))
         return self._flush()
 
     def operand(
@@ -116,14 +115,14 @@ class Scope:
         """Computes and writes outputs that vary with the variables `over`, `only` where asked."""
         names = [dim.name for dim in over]
         for node, point in outputs.items():
-            value = converted(self._value(Element(node, point)), node.dtype)
+            value = self._printer.converted(self._value(Element(node, point)), node.dtype)
             if node.dtype == torch.bool:
-                value = converted(value, torch.int8)
+                value = self._printer.converted(value, torch.int8)
             offset = weighted_sum(self.in_tile(point), self.body.group.strides[node])
             address = self.addresses.address(self.body.pointer(node), offset, names)
             inside_tile = self.addresses.condition(ALWAYS, {*names, *offset.variables})
-            mask = " & ".join(filter(None, [inside_tile, only]))
-            self.lines.append(f"tl.store({', '.join(filter(None, [address, typed(value), mask]))})")
+            mask = " & ".join(filter(None, [inside_tile and inside_tile.text, only]))
+            self._store(address, self._printer.typed(value), *filter(None, [mask]))
         return self._flush()
 
     def store_by_tile(
@@ -134,8 +133,8 @@ class Scope:
         inner.addresses.guards = dict(self.addresses.guards)
         for dim, number in numbers.items():
             if number:
-                name = inner.addresses.define("tile", f"tl.full((1, 1), {number}, tl.int32)")
-                inner.addresses.guards[name] = None
+                tile = f"{self._printer.language}.full((1, 1), {number}, tl.int32)"
+                name = inner.addresses.add_variable("tile", Value(tile, torch.int32), outer=True)
                 first = variable(name, int(dim.tiles)) * dim.tile
                 inner.binding = {
                     axis: index.replaced(dim.name, first) for axis, index in inner.binding.items()
@@ -146,23 +145,26 @@ class Scope:
     def store_part(self, name: str, part: str, dims: Sequence[Dim]) -> str:
         """Writes a tile of part number `part` of a sum to the scratch memory."""
         address, *mask = self._part(part, dims)
-        self.lines.append(f"tl.store({', '.join([address, name, *mask])})")
+        self._store(address, name, *mask)
         return self._flush()
 
     def add_part(self, name: str, part: str, dims: Sequence[Dim]) -> str:
         """The load skips this processor's own cache, which another's writes do not reach."""
-        self.lines.append(
-            f'{name} += tl.load({", ".join(self._part(part, dims))}, cache_modifier=".cg")'
-        )
+        load = f'tl.load({", ".join(self._part(part, dims))}, cache_modifier=".cg")'
+        self.lines.append(Line("", f"{name} += {load}"))
         return self._flush()
 
     def _part(self, part: str, dims: Sequence[Dim]) -> list[str]:
         sizes, names = [dim.size for dim in dims], [dim.name for dim in dims]
-        start = f"{self.body.scratch()} + {times(part, math.prod(sizes))}"
+        start = f"{self.body.scratch()} + {self._printer.times(part, math.prod(sizes))}"
         address = self.addresses.address(
             start, ravel((dim.index for dim in dims), sizes), names[-2:]
         )
-        return list(filter(None, [address, self.addresses.condition(ALWAYS, names)]))
+        mask = self.addresses.condition(ALWAYS, names)
+        return [address, mask.text] if mask else [address]
+
+    def _store(self, *arguments: str) -> None:
+        self.lines.append(Line("", f"tl.store({', '.join(arguments)})"))
 
     def nested(self) -> "Scope":
         """A scope for a loop's body, whose values are forgotten when the loop ends."""
@@ -182,19 +184,21 @@ class Scope:
             values.append(self._op(step.op, step.dtype, operands))
             types.append(step.dtype)
         if steps:
-            self.lines.append(f"{name} = {typed(converted(values[-1], torch.float32))}")
+            result = self._printer.converted(values[-1], torch.float32)
+            self.lines.append(Line(name, self._printer.typed(result)))
         return self._flush()
 
     def _flush(self) -> str:
-        text = "\n".join(self.lines)
+        text = "\n".join(map(str, self.lines))
         self.lines.clear()
         return text
 
     def in_tile(self, point: Point) -> Point:
         return tuple(as_index(index.evaluate(self.binding)) for index in point)
 
-    def _define(self, stem: str, expression: str, dtype: torch.dtype) -> Value:
-        return Value(self.addresses.define(stem, expression), dtype)
+    def _define(self, stem: str, expression: str, dtype: torch.dtype, *operands: Value) -> Value:
+        span = frozenset().union(*(operand.span for operand in operands))
+        return Value(self.addresses.define(stem, expression), dtype, span=span)
 
     def _value(self, element: Element) -> Value:
         if element not in self.values:
@@ -211,7 +215,8 @@ class Scope:
             case Iota():
                 (index,) = self.in_tile(compose((node.index,), point))
                 text = f"tl.cast({self.addresses.text(index)}, {triton_type(node.dtype)})"
-                return self._define("position", text, node.dtype)
+                span = self.addresses.span(index.variables)
+                return self._define("position", text, node.dtype)._replace(span=span)
             case Map():
                 operands = [(self._value(a), a.node.dtype) for a in arguments(element)]
                 return self._op(node.op, node.dtype, operands)
@@ -231,17 +236,21 @@ class Scope:
         if op == "copy":
             return first
         if op == "bitcast":
-            text = f"{typed(converted(first, first_type))}.to({triton_type(dtype)}, bitcast=True)"
-            return self._define("bits", text, dtype)
+            stored = self._printer.typed(self._printer.converted(first, first_type))
+            text = f"{stored}.to({triton_type(dtype)}, bitcast=True)"
+            return self._define("bits", text, dtype, first)
         if op == "cast":
             if dtype not in FLOATS:
-                first = converted(first, first_type)
-            result = converted(first, dtype)
+                first = self._printer.converted(first, first_type)
+            result = self._printer.converted(first, dtype)
             exact = result is first or holds_exactly(dtype, first.dtype)
-            return result if exact else self._define("cast", result.text, dtype)
-        values = [converted(v, t) if OPS[op].discrete and t in HALVES else v for v, t in operands]
-        wide = [converted(value, compute_type(value.dtype)) for value in values]
-        return self._define(op, scalars.applied(op, wide), compute_type(dtype))
+            return result if exact else self._define("cast", result.text, dtype, first)
+        values = [
+            self._printer.converted(v, t) if OPS[op].discrete and t in HALVES else v
+            for v, t in operands
+        ]
+        wide = [self._printer.converted(value, compute_type(value.dtype)) for value in values]
+        return self._define(op, self._printer.applied(op, wide), compute_type(dtype), *wide)
 
     def _selected(self, element: Element, mask: Mask, masked: Sequence[str], fill: Scalar) -> Value:
         """The element where `mask` holds and the `masked` variables are in range, else `fill`.
@@ -267,15 +276,17 @@ class Scope:
         value = self._value(element)
         if unconditional:
             return value
-        return self._where(self.addresses.condition(mask, masked), value, _like(fill, value))
+        return self._where(self.addresses.condition(mask, masked), value, self._like(fill, value))
 
-    def _where(self, condition: str | None, chosen: Value, otherwise: Value) -> Value:
+    def _where(self, condition: Value | None, chosen: Value, otherwise: Value) -> Value:
         if condition is None:
             return chosen
         if chosen.dtype != otherwise.dtype:
-            chosen, otherwise = (converted(v, torch.float32) for v in (chosen, otherwise))
-        text = scalars.applied("where", [Value(condition, torch.bool), chosen, otherwise])
-        return self._define("chosen", text, chosen.dtype)
+            chosen, otherwise = (
+                self._printer.converted(v, torch.float32) for v in (chosen, otherwise)
+            )
+        text = self._printer.applied("where", [condition, chosen, otherwise])
+        return self._define("chosen", text, chosen.dtype, condition, chosen, otherwise)
 
     def _loaded(self, element: Element, mask: Mask, masked: Sequence[str], fill: Scalar) -> Value:
         """No load relies on its context to be safe: its mask keeps it inside its own tensor."""
@@ -283,20 +294,23 @@ class Scope:
         offset = weighted_sum(point, self.body.group.strides[node])
         mask = all_of([mask, inside(point, node.shape)])
         tested = {*masked, *(name for bound in mask for name in bound.index.variables)}
-        condition = self.addresses.condition(mask, tested | offset.variables)
-        pointer = self.body.pointer(node)
-        spanning = [name for name in self.addresses.guards if name in tested]
-        text = self.addresses.address(pointer, offset, spanning)
-        if condition:
-            memory_type = torch.int8 if node.dtype == torch.bool else compute_type(node.dtype)
-            other = scalars.literal(int(fill) if node.dtype == torch.bool else fill, memory_type)
-            zero = "0.0" if node.dtype in FP8 else "0"  # Triton casts no integer to fp8
-            text += f", {condition}, {zero if other.text in ('0', '0.0') else scalars.bare(other)}"
-        text = f"tl.load({text})" + " != 0" * (node.dtype == torch.bool)
-        if text not in self.values:
-            stem = "weight" if isinstance(node, Weight) else "loaded"
-            self.values[text] = self._define(stem, text, node.dtype)
-        return self.values[text]
+        variables = frozenset(tested | offset.variables)
+        memory_type = torch.int8 if node.dtype == torch.bool else compute_type(node.dtype)
+        other = scalars.literal(int(fill) if node.dtype == torch.bool else fill, memory_type)
+        is_zero = other.text in ("0", "0.0")
+        is_masked = mask or any(map(self.addresses.guards.get, variables))
+        key = node, offset, mask, variables, other.text if is_masked and not is_zero else None
+        if key not in self.values:
+            condition = self.addresses.condition(mask, variables)
+            spanning = [name for name in self.addresses.guards if name in tested]
+            text = self.addresses.address(self.body.pointer(node), offset, spanning)
+            if condition:
+                zero = "0.0" if node.dtype in FP8 else "0"  # Triton casts no integer to fp8
+                text += f", {condition.text}, {zero if is_zero else self._printer.bare(other)}"
+            text = f"tl.load({text})" + " != 0" * (node.dtype == torch.bool)
+            name = self.addresses.define("weight" if isinstance(node, Weight) else "loaded", text)
+            self.values[key] = Value(name, node.dtype, span=self.addresses.span(variables))
+        return self.values[key]
 
     def _concatenated(self, node: Concat, element: Element) -> Value:
         pieces = []
@@ -318,28 +332,29 @@ class Scope:
                 at += compose((index,), point)
                 continue
             asked = self._value(Element(next(positions), point))
-            asked_text = typed(converted(asked, torch.int64))
-            clamped = f"tl.minimum(tl.maximum({asked_text}, 0), {size - 1})"
-            name = self.addresses.define("at", clamped + ".to(tl.int32)" * (size < 1 << 31))
-            self.addresses.guards[name] = None
+            asked_text = self._printer.typed(self._printer.converted(asked, torch.int64))
+            clamped = f"tl.minimum(tl.maximum({asked_text}, 0), {self._printer.size(size - 1)})"
+            narrowed = asked._replace(text=clamped + ".to(tl.int32)" * (size < 1 << 31))
+            name = self.addresses.add_variable("at", narrowed)
             self.binding[name] = variable(name, size)
             at.append(self.binding[name])
-            faults.append(f"({name} != {asked_text})")
+            faults.append(Value(f"({name} != {asked_text})", torch.bool, span=asked.span))
         value = self._value(Element(node.source, tuple(at)))
         if node.clamp:
             return value
-        fault = self.addresses.define("out_of_range", " | ".join(faults))
+        any_fault = " | ".join(each.text for each in faults)
+        fault = self._define("out_of_range", any_fault, torch.bool, *faults)
         # Lanes that hold no element of the gather have positions that mean nothing.
         here = self.in_tile(point)
         variables = frozenset().union(*(index.variables for index in here))
         real = self.addresses.condition(inside(here, node.shape), variables)
-        flagged = self.addresses.define("flagged", f"{fault} & {real}") if real else fault
-        self.lines.append(
-            f"tl.store({self.body.error_flag()} + 0 * {flagged}.to(tl.int32), 1, {flagged})"
+        flag = (
+            self.addresses.define("flagged", f"{fault.text} & {real.text}") if real else fault.text
         )
+        self._store(f"{self.body.error_flag()} + 0 * {flag}.to(tl.int32)", "1", flag)
         if node.dtype not in FLOATS:
             return value
-        return self._where(fault, _like(float("nan"), value), value)
+        return self._where(fault, self._like(float("nan"), value), value)
 
     def _pooled(self, node: Reduce, element: Element) -> Value:
         def step(op: str, *values: Value) -> Value:
@@ -360,7 +375,7 @@ class Scope:
             return mean(step("mul", *[step("sub", tap, centre)] * 2) for tap in taps)
         return mean(taps) if node.op == "mean" else reduce(combine, taps)
 
-
-def _like(number: Scalar, value: Value) -> Value:
-    """A constant to stand beside `value`."""
-    return converted(scalars.literal(number, compute_type(value.dtype)), value.dtype)
+    def _like(self, number: Scalar, value: Value) -> Value:
+        """A constant to stand beside `value`."""
+        constant = scalars.literal(number, compute_type(value.dtype))
+        return self._printer.converted(constant, value.dtype)

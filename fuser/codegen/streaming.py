@@ -9,22 +9,18 @@ from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim, bind
 from fuser.fusion.geometry import GroupNormShape, ceil_div, fit, power_of_two, rows_and_columns
-from fuser.fusion.group import Group
 from fuser.ir.index import Point
-from fuser.targets import Target
 from fuser.targets.config import Config
 
 
-def pointwise(group: Group, config: Config, target: Target) -> list[Stage]:
-    body = Body(group, target, config.varying)
+def pointwise(body: Body, config: Config) -> list[Stage]:
     row, column, binding = _tile(body, config)
     scope = Scope(body, binding, [row, column])
-    context = {"scope": scope, "row": row, "column": column, "outputs": group.outputs}
+    context = {"scope": scope, "row": row, "column": column, "outputs": body.group.outputs}
     return [render_stage("pointwise", body, row.tiles * column.tiles, **context)]
 
 
-def rows(group: Group, config: Config, target: Target) -> list[Stage]:
-    body = Body(group, target, config.varying)
+def rows(body: Body, config: Config) -> list[Stage]:
     row, column, binding = _tile(body, config)
     stage = render_stage(
         "rows",
@@ -34,7 +30,7 @@ def rows(group: Group, config: Config, target: Target) -> list[Stage]:
         row=row,
         column=column,
         reductions=two_pass_reductions(body),
-        **split_outputs(group),
+        **split_outputs(body.group),
     )
     return [stage]
 
@@ -43,7 +39,7 @@ def rows(group: Group, config: Config, target: Target) -> list[Stage]:
 class _Tiling:
     """A program takes one of `chunks` runs of an image's pixels, and one of `blocks` of groups."""
 
-    size: GroupNormShape
+    shape: GroupNormShape
     image: Dim
     pixel: Dim
     channel: Dim
@@ -58,10 +54,10 @@ class _Tiling:
         lanes = max(fit(config.block_n, size.channels), power_of_two(size.width.size))
         block_groups = size.groups_per_tile(lanes)
         blocks = ceil_div(size.groups.size, block_groups)
-        pixel = body.dim("pixel", size.pixels.size, config.block_m)
+        pixel = body.dim("pixel", size.pixels.size, config.block_m, outer=True)
         chunk_pixels = ceil_div(pixel.tiles, config.split) * pixel.tile
         chunks = ceil_div(pixel.size, chunk_pixels)
-        image = body.dim("image", size.images.size)
+        image = body.dim("image", size.images.size, outer=True)
         channel = Dim("channel", size.channels, lanes, blocks * lanes)
         pixel = replace(pixel, extent=chunks * chunk_pixels)
         return cls(size, image, pixel, channel, chunk_pixels, chunks, block_groups, blocks)
@@ -76,7 +72,7 @@ class _Tiling:
         every_chunk: bool = False,
         **context: Any,
     ) -> Stage:
-        size, outputs = self.size, split_outputs(body.group)
+        size, outputs = self.shape, split_outputs(body.group)
         binding = bind(
             body.group.space,
             (size.images.axes, self.image.index),
@@ -98,15 +94,14 @@ class _Tiling:
         )
 
 
-def group_norm(group: Group, config: Config, target: Target) -> list[Stage]:
-    def stage(template: str, *, every_chunk: bool) -> Stage:
-        body = Body(group, target, config.varying)
+def group_norm(body: Body, config: Config) -> list[Stage]:
+    def stage(template: str, body: Body, *, every_chunk: bool) -> Stage:
         tiling = _Tiling.of(body, config)
         # In fp32 elements: room for any type, with each table starting on 16 bytes.
-        table_size = 4 * ceil_div(tiling.image.tiles * tiling.chunks * tiling.size.groups.size, 2)
+        table_size = 4 * ceil_div(tiling.image.tiles * tiling.chunks * tiling.shape.groups.size, 2)
         most_chunks = config.split if tiling.pixel.varies else tiling.chunks
         chunk = Dim("chunk", most_chunks, power_of_two(most_chunks), extent=most_chunks)
-        scratch = 2 * len(group.reductions) * table_size
+        scratch = 2 * len(body.group.reductions) * table_size
         return tiling.stage(
             template,
             body,
@@ -117,13 +112,13 @@ def group_norm(group: Group, config: Config, target: Target) -> list[Stage]:
             chunk=chunk,
         )
 
-    return [stage("group_moments", every_chunk=True), stage("group_norm", every_chunk=False)]
+    moments = stage("group_moments", body, every_chunk=True)
+    return [moments, stage("group_norm", body.for_next_launch(), every_chunk=False)]
 
 
-def normalise(group: Group, config: Config, target: Target) -> list[Stage]:
-    body = Body(group, target, config.varying)
-    tiling = _Tiling.of(body, config)
-    size, parts = tiling.size, next(iter(group.reductions)).count
+def normalise(body: Body, config: Config) -> list[Stage]:
+    group, tiling = body.group, _Tiling.of(body, config)
+    size, parts = tiling.shape, next(iter(group.reductions)).count
     slots = power_of_two(tiling.block_groups)
     row = Dim("group", size.groups.size, slots, extent=tiling.blocks * slots)
     part = body.dim("part", parts, config.block_k)
@@ -141,5 +136,5 @@ def normalise(group: Group, config: Config, target: Target) -> list[Stage]:
 def _tile(body: Body, config: Config) -> tuple[Dim, Dim, Point]:
     down, across = rows_and_columns(body.group)
     column = body.dim("column", across.size, config.block_n)
-    row = body.dim("row", down.size, config.block_m * config.block_n // column.tile)
+    row = body.dim("row", down.size, config.block_m * config.block_n // column.tile, outer=True)
     return row, column, bind(body.group.space, (down.axes, row.index), (across.axes, column.index))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fuser.codegen import attention, contraction, direct, large_tiles, streaming
+from fuser.codegen.body import Body
 from fuser.codegen.stage import Stage
 from fuser.fusion import candidates, cost
 from fuser.fusion.group import Group
@@ -19,7 +20,7 @@ class Template:
     """One loop structure: how it is rendered, which configs it offers, and what they cost."""
 
     # A group's share of each launch.
-    render: Callable[[Group, Config, Target], list[Stage]]
+    render: Callable[[Body, Config], list[Stage]]
     # The configs worth trying for a bundle, which are none if the template cannot compute it.
     candidates: Callable[[Bundle, Target], Iterable[Config]]
     cost: Callable[[Group, Config, Target], cost.Work]
@@ -27,6 +28,7 @@ class Template:
     # Whether a config that was offered at another size is valid for this group too.
     accepts: Callable[[Group, Config], bool] = lambda *_: True
     tensor_cores: bool = False
+    gluon: bool = False
     # Whether only the tuner may choose it, as the cost model cannot tell when it wins.
     needs_measuring: bool = False
     # Whether its warps synchronise through code of ours, where a fault would be a race or a hang.
@@ -55,32 +57,39 @@ TEMPLATES = {
         streaming.normalise, candidates.normalise, cost.normalise, accepts=candidates.spans_a_group
     ),
     "persistent": Template(
-        large_tiles.persistent,
+        partial(large_tiles.large_tiles, "persistent"),
         persistent_configs,
         cost.gemm,
         tensor_cores=True,
         needs_measuring=True,
     ),
     "specialised": Template(
-        large_tiles.specialised,
+        partial(large_tiles.large_tiles, "specialised"),
         specialised_configs,
         cost.gemm,
         tensor_cores=True,
         needs_measuring=True,
         can_race=True,
         offered=False,
+        gluon=True,
     ),
     "matmul": Template(
-        contraction.matmul, candidates.matmul, cost.gemm, _split_k, tensor_cores=True
+        partial(contraction.gemm, "matmul"),
+        candidates.matmul,
+        cost.gemm,
+        _split_k,
+        tensor_cores=True,
     ),
     "conv": Template(
-        partial(contraction.matmul, by_tap=True),
+        partial(contraction.gemm, "conv", by_tap=True),
         candidates.conv,
         partial(cost.gemm, by_tap=True),
         _split_k,
         tensor_cores=True,
     ),
-    "chain": Template(contraction.matmul, candidates.chain, cost.gemm, _split_k, tensor_cores=True),
+    "chain": Template(
+        partial(contraction.gemm, "chain"), candidates.chain, cost.gemm, _split_k, tensor_cores=True
+    ),
     "matvec": Template(direct.matvec, candidates.matvec, cost.matvec, needs_measuring=True),
     "depthwise": Template(direct.depthwise, candidates.depthwise, cost.depthwise),
     "attention": Template(

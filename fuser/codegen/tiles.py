@@ -1,10 +1,9 @@
-"""The dimensions of a tile, and how a program finds its own from its id."""
+"""The dimensions of a tile, and how they map to a group's axes."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fuser.codegen.counts import Count, several
+from fuser.codegen.counts import Count
 from fuser.fusion.geometry import ceil_div, tile_parts
 from fuser.ir.index import ZERO, Index, Point, Shape, unravel, variable
 
@@ -19,6 +18,8 @@ class Dim:
     # How far the programs and their loops really count, where that is not to the last tile's end.
     extent: int = 0
     varies: bool = False
+    # Whether no access is vectorised along it, so that the factors of its size are of no use.
+    outer: bool = False
 
     @property
     def tiles(self) -> int:
@@ -51,24 +52,3 @@ def bind(space: Shape, *runs: tuple[Iterable[int], Index]) -> Point:
         for axis, index in zip(axes, unravel(flat, tuple(space[a] for a in axes)), strict=True):
             point[axis] = index
     return tuple(point)
-
-
-def digits(*counts: int) -> Sequence[str]:
-    """The program id as one digit for each count, the last one fastest."""
-    found = []
-    for position, count in enumerate(counts):
-        weight, wraps = math.prod(counts[position + 1 :]), several(math.prod(counts[:position]))
-        text = "pid" + f" // {weight}" * several(weight) + f" % {count}" * wraps
-        found.append(text if several(count) else "0")
-    return found
-
-
-def times(text: str, factor: int) -> str:
-    return text if text == "0" or not several(factor) else f"{text} * {factor}"
-
-
-def joined(high: str, base: int, low: str) -> str:
-    """`high * base + low`, fit to stand in a product."""
-    if "0" in (high, low):
-        return low if high == "0" else times(high, base)
-    return f"({times(high, base)} + {low})"

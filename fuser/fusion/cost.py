@@ -70,7 +70,7 @@ def _merging_us(bundle: Bundle, config: Config, target: Target) -> float:
     return (0 if config.counted else target.launch_us) + 2 * target.latency_us + traffic
 
 
-def _loading_us(nbytes: float, target: Target) -> float:
+def loading_us(nbytes: float, target: Target) -> float:
     return nbytes / (_CACHE_SPEEDUP * target.memory_gbps * 1e3 / target.processors)
 
 
@@ -98,7 +98,7 @@ def matvec(group: Group, config: Config, target: Target) -> Work:
     programs = size.batch * size.m * ceil_div(size.n, config.block_n)
     steps = ceil_div(size.channels, config.block_k)
     loaded = steps * (config.block_n + 1) * config.block_k * node.source.dtype.itemsize
-    return Work(programs, steps - 1, _loading_us(loaded, target))
+    return Work(programs, steps - 1, loading_us(loaded, target))
 
 
 def gemm(group: Group, config: Config, target: Target, *, by_tap: bool = False) -> Work:
@@ -111,11 +111,11 @@ def gemm(group: Group, config: Config, target: Target, *, by_tap: bool = False) 
     steps = ceil_div(size.steps(config.block_k) + added, config.split)
     staged = staged_bytes(group, rows, columns, config.block_k)
     multiplying = _multiplying_us(2 * held * config.block_k, node, config, target)
-    loading = _loading_us(staged, target)
+    loading = loading_us(staged, target)
     step = _BARRIER_US + max(multiplying, loading) + 0.3 * min(multiplying, loading)
     # Fewer threads hold more each, which leaves less room to overlap the epilogue.
     crowding = 1 + held / (config.warps * target.warp_size) / 2048
-    busy = steps * step * crowding + _loading_us(rows * columns * 4, target)
+    busy = steps * step * crowding + loading_us(rows * columns * 4, target)
     # One step needs no pipeline, and its weights arrive while the launch before it runs.
     return Work(tiles * config.split, steps if steps > 1 else 0, busy, staged * config.stages)
 
@@ -125,7 +125,7 @@ def depthwise(group: Group, config: Config, target: Target) -> Work:
     size = GemmShape.of(node)
     tiles = ceil_div(size.m, config.block_m) * ceil_div(size.batch * size.n, config.block_n)
     loaded = (config.block_m + 1) * config.block_n * node.source.dtype.itemsize * size.channels
-    return Work(tiles, size.channels, _loading_us(loaded, target))
+    return Work(tiles, size.channels, loading_us(loaded, target))
 
 
 def attention(group: Group, config: Config, target: Target) -> Work:
@@ -140,7 +140,7 @@ def attention(group: Group, config: Config, target: Target) -> Work:
     softmax = (20 * scores + 2 * config.block_m * size.value_width) / (
         target.fp32_tflops * 1e6 / target.processors
     )
-    step = max(multiplying + softmax, _loading_us(staged, target))
+    step = max(multiplying + softmax, loading_us(staged, target))
     programs = size.batch * ceil_div(size.queries, config.block_m)
     return Work(programs, steps, steps * step, staged * config.stages)
 
@@ -151,13 +151,13 @@ def streaming(group: Group, config: Config, target: Target) -> Work:
     programs, chunks = ceil_div(rows.size, height), ceil_div(columns.size, width)
     tile_bytes = height * width * group.bytes / (rows.size * columns.size)
     if not group.reductions:
-        return Work(programs * chunks, 1, _loading_us(tile_bytes, target))
+        return Work(programs * chunks, 1, loading_us(tile_bytes, target))
     passes = 1 if chunks == 1 else 1 + len(group.reductions)
     run = height if reduces_across_memory(group) else _run_of_memory(group)
     waste = max(1, _SECTOR_BYTES / run)
     per_thread = height * width / (config.warps * target.warp_size)
     steps = passes * chunks * max(1, per_thread / 32)
-    return Work(programs, steps, _loading_us(passes * chunks * tile_bytes * waste, target))
+    return Work(programs, steps, loading_us(passes * chunks * tile_bytes * waste, target))
 
 
 def _run_of_memory(group: Group) -> int:
@@ -169,14 +169,14 @@ def _run_of_memory(group: Group) -> int:
 def group_norm(group: Group, config: Config, target: Target) -> Work:
     programs, steps, streamed, per_tile = _over_groups(group, config)
     loaded = 1.5 * streamed + 8 * config.split * per_tile
-    return Work(programs, 2 * steps, _loading_us(loaded, target))
+    return Work(programs, 2 * steps, loading_us(loaded, target))
 
 
 def normalise(group: Group, config: Config, target: Target) -> Work:
     programs, steps, streamed, per_tile = _over_groups(group, config)
     merged = sum(node.count for node in group.reductions)
     merging = ceil_div(merged, config.block_k)
-    return Work(programs, steps + merging, _loading_us(streamed + 4 * merged * per_tile, target))
+    return Work(programs, steps + merging, loading_us(streamed + 4 * merged * per_tile, target))
 
 
 def _over_groups(group: Group, config: Config) -> tuple[int, int, float, int]:

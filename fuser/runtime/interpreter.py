@@ -13,7 +13,7 @@ from triton import JITFunction
 
 from fuser.codegen.body import Window
 from fuser.codegen.kernels import Kernel
-from fuser.codegen.literals import Number
+from fuser.codegen.sizes import Number
 from fuser.compat import triton
 from fuser.ir.scalar import OPS
 from fuser.runtime.backend import Action, Backend

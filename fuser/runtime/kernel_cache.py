@@ -15,7 +15,7 @@ from fuser.codegen.configs import (
     untuned_config,
 )
 from fuser.codegen.kernels import Kernel, draft
-from fuser.codegen.literals import Text, lifts_for
+from fuser.codegen.sizes import lifts_for
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import Node, View
 from fuser.runtime.schedule import Generated, Schedule
@@ -137,11 +137,10 @@ class KernelCache:
         others = [example[site].bundle for example in self._examples if site in example]
         others = [other for other in others if self._can_take(other, config)]
         config = replace(config, varying=(), lifted=())
-        sizes = [draft(each, config, self._target)[1] for each in (bundle, *others)]
-        varying = {name for name, _ in set.union(*sizes) - set.intersection(*sizes)}
+        ranges = [draft(each, config, self._target).ranges for each in (bundle, *others)]
+        varying = {name for name, _ in frozenset.union(*ranges) - frozenset.intersection(*ranges)}
         config = replace(config, varying=tuple(sorted(varying)))
-        drafts = [draft(each, config, self._target)[0] for each in (bundle, *others)]
-        lifted = lifts_for([[Text.of(k.source) for k in each.kernels] for each in drafts])
+        lifted = lifts_for([draft(each, config, self._target) for each in (bundle, *others)])
         step = Generated.of(bundle, replace(config, lifted=lifted), self._target)
         self._entries[site].append(_Entry(step.config, _work(bundle)))
         self._keys.update(kernel.key for kernel in step.kernels)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-# A number in a kernel's source that is an argument: its position among the numbers of all the
-# step's kernels, the argument's number, and the constant that the argument is multiplied by.
+# A size operand that is a kernel's argument: its position among all the step's operands, the
+# argument's number, and the constant that the argument is multiplied by.
 Lift = tuple[int, int, int]
 
 
@@ -35,7 +35,7 @@ class Config:
     # AMD's `kpack`: how many matrix instructions one read of shared memory feeds.
     kpack: int = 1
     # For kernels that serve many sizes: the tile's variables whose ranges vary, which are always
-    # guarded and whose tiles never shrink; and the numbers that become arguments.
+    # guarded and whose tiles never shrink; and the operands that become arguments.
     varying: tuple[str, ...] = ()
     lifted: tuple[Lift, ...] = ()
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fuser
 from fuser.api import devices
-from fuser.codegen.literals import Text
+from fuser.codegen.sizes import Operands
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.libraries import offers
 from fuser.targets import TARGETS
@@ -100,8 +100,8 @@ def test_a_general_kernel_is_verified_once_and_a_wrong_one_gives_way(timed, monk
         fast(torch.randn(rows, 8))
     assert [bool(step.kernels[0].numbers) for step in tried] == [True]
 
-    lifted = Text.lifted
-    monkeypatch.setattr(Text, "lifted", lambda *given: _without_exp(*lifted(*given)))
+    add = Operands.add
+    monkeypatch.setattr(Operands, "add", lambda *given: _one_too_few(*add(*given)))
     fast = fuser.compile(lambda x: x.softmax(0))
     for rows in (5, 6, 7):
         torch.testing.assert_close(fast(x := torch.randn(rows, 8)), x.softmax(0))
@@ -117,5 +117,5 @@ def test_a_trial_that_runs_out_of_memory_does_not_fail_a_new_size(timed, monkeyp
     torch.testing.assert_close(fast(x := torch.randn(6, 8)), x.softmax(0))
 
 
-def _without_exp(source, numbers):
-    return source.replace("tl.exp(", "tl.abs("), numbers
+def _one_too_few(text, argument):
+    return f"({text} - 1)" if argument else text, argument

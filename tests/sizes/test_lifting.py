@@ -1,32 +1,30 @@
 """Whichever dims vary and whichever numbers are lifted, a kernel computes the same."""
 
-import re
 from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import fuser
 from fuser.codegen.configs import needs_measuring
 from fuser.codegen.kernels import draft
-from fuser.codegen.literals import Text, lifts_for
+from fuser.codegen.sizes import Argument, Draft, Operand, Operands, lifts_for
 from fuser.report.plan import Plan
 from fuser.targets import TARGETS
+from fuser.targets.config import Config
 from tests.codegen.test_templates import schedules
 from tests.fusions import FUSIONS
 from tests.running import FLOORS, Planned, relative_error
 
 
 def wholly_general(schedule, target=None):
-    """With every dim varying, and every number of the kernel's own body an argument."""
+    """With every dim varying, and every size operand an argument."""
     (step,), target = schedule.steps, target or schedule.target
-    names = {name for name, _ in draft(step.bundle, step.config, target)[1]}
-    config, positions, first = replace(step.config, varying=tuple(names)), [], 0
-    for kernel in draft(step.bundle, config, target)[0].kernels:
-        helpers = Text.of(kernel.source[: kernel.source.index(f"def {kernel.name}")]).literals
-        count = len(Text.of(kernel.source).literals)
-        positions += range(first + len(helpers), first + count)
-        first += count
-    config = replace(config, lifted=tuple((n, n, 1) for n in positions))
+    names = {name for name, _ in draft(step.bundle, step.config, target).ranges}
+    config = replace(step.config, varying=tuple(names))
+    count = len(draft(step.bundle, config, target).operands)
+    config = replace(config, lifted=tuple((n, n, 1) for n in range(count)))
     return replace(schedule, target=target).configured({step.signature: config})
 
 
@@ -78,23 +76,53 @@ def test_it_builds(name, target):
     assert len(Plan(general).build()) == len(general.kernels)
 
 
-def sources(*sizes):
-    line = "tl.load(x + tl.arange(0, 64) + batch * {}, (row < {}) & (key < {}), {}) / 4"
-    return [[Text.of(line.format(768 * n, 16 * n, n, 1 / n))] for n in sizes]
+def operands_at(n):
+    """A stride, a constant, two limits and a scale."""
+    return (
+        Operand(768 * n, "int32", may_align=True),
+        Operand(4, "int32", may_align=True),
+        Operand(16 * n, "int32"),
+        Operand(n, "int32", may_align=True),
+        Operand(1 / n, "float32"),
+    )
 
 
 def test_only_what_differs_is_lifted_and_a_stride_keeps_its_alignment():
-    examples = sources(32, 33)
-    source, numbers = sources(50)[0][0].lifted(lifts_for(examples), 0)
-    assert re.findall(r"\d+(?<!_\d)", source) == ["0", "64", "16", "4"]
-    assert "batch * (size_1 * 16)" in source
-    assert list(numbers.values()) == [48 * 50, 16 * 50, 50, 1 / 50]
+    lifts = lifts_for([Draft(("source",), operands_at(n), frozenset()) for n in (32, 33)])
+    texts, arguments = zip(*map(Operands(lifts).add, operands_at(50)), strict=True)
+    assert texts == ("(size_1 * 16)", "4", "size_2", "size_3", "scale_4")
+    assert [each.value for each in arguments if each] == [48 * 50, 16 * 50, 50, 1 / 50]
+
+
+def test_a_draft_of_other_code_lifts_nothing():
+    drafts = [Draft((f"source {n}",), operands_at(n), frozenset()) for n in (32, 33)]
+    assert lifts_for(drafts) == ()
 
 
 def test_a_number_that_its_lift_does_not_fit_stays_as_it_is():
-    text = Text.of("x + 48 + 20 + 7 + 4294967296")
-    lifts = [(0, 0, 16), (1, 1, 16), (2, 0, 1), (3, 2, 1), (4, 3, 1)]
-    assert text.lifted(lifts, 0) == (
-        "x + (size_1 * 16) + 20 + 7 + 4294967296",
-        {"size_1: tl.int32": 3},
-    )
+    operands = Operands([(0, 0, 16), (1, 1, 16), (2, 0, 1), (3, 2, 4)])
+    values = [(48, "int32"), (20, "int32"), (7, "int32"), (8.0, "float32")]
+    assert [operands.add(Operand(*each)) for each in values] == [
+        ("(size_1 * 16)", Argument("size_1", "int32", 3)),
+        ("20", None),
+        ("7", None),
+        ("8.0", None),
+    ]
+
+
+def test_a_size_past_32_bits_is_never_an_argument():
+    x = torch.empty(3, 1 << 32, dtype=torch.float16, device="meta")
+    (kernel,) = wholly_general(fuser.explain(lambda x: x[:, 1:] * 2, (x,)).schedule).kernels
+    assert str(1 << 32) in kernel.source and max(kernel.numbers) < 1 << 31
+
+
+def test_siblings_take_their_own_sizes(device):
+    def function(x, q, k, v):
+        return F.linear(x, q).relu(), F.linear(x, v) * 2, F.linear(x, k).relu()
+
+    inputs = [torch.randn(s, device=device) for s in [(21, 100), (40, 100), (40, 100), (9, 100)]]
+    planned = Planned(function, inputs)
+    general = wholly_general(planned.under(Config("matmul", 16, 16, 16, split=3)))
+    assert general.kernels[0].source.count("def part") == 2
+    expected = function(*(x.double() for x in inputs))
+    assert max(map(relative_error, *planned.run(general), expected)) < FLOORS[torch.float32]
