@@ -110,6 +110,10 @@ class Placement:
 
 
 def _copier(view: Tensor, strides: Shape | None) -> Callable[[], Tensor]:
-    if strides is None or view.stride() == strides:
+    # A clone is always dense.
+    if (
+        strides is None
+        or view.stride() == strides == torch.empty_like(view, device="meta").stride()
+    ):
         return view.clone
     return lambda: view.new_empty_strided(view.shape, strides).copy_(view)

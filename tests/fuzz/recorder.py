@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuser.frontends.aten.calls import Call
 from fuser.frontends.aten.importer import Importer
-from fuser.frontends.aten.memory import Value, dense_strides
+from fuser.frontends.aten.memory import Value, result_strides
 from fuser.frontends.aten.table import named_arguments
 from fuser.frontends.capture import Capture
 from fuser.frontends.fallbacks import leaves
@@ -51,9 +51,7 @@ def record(program, tensors):
         graph=Graph([first[name] for name in program.arguments], outputs),
         weights=weights,
         rebuild=lambda results, _: results,
-        result_strides=tuple(
-            t.stride() if t.is_contiguous() else dense_strides(t) for t in results
-        ),
+        result_strides=tuple(map(result_strides, results)),
         writes=tuple(n if n in weights else program.arguments.index(n) for n in changed),
     )
     return captured, [*results, *examples.values()]

@@ -160,7 +160,7 @@ def unmasked_view(computation):
         (lambda m, c: first(c, "reduce")["axes"].append(9), "axes are not its source's"),
         (lambda m, c: first(c, "concat").update(axis=9), "no such axis"),
         (lambda m, c: unmasked_view(c)["index"][0].update(constant=99), "outside its source"),
-        (lambda m, c: c["result_strides"][0].__setitem__(0, 0), "not dense"),
+        (lambda m, c: c["result_strides"][0].__setitem__(0, 0), "strides overlap"),
     ],
 )
 def test_a_forged_record_is_refused(forge, message, path):

@@ -26,7 +26,7 @@ from fuser.frontends.aten.calls import Call, may_write
 from fuser.frontends.aten.isolation import isolated
 from fuser.frontends.aten.memory import Storage, Value, read_view, shares_storage
 from fuser.frontends.aten.strided import STRIDED, strided_result
-from fuser.frontends.aten.table import lower, lowering_of, named_arguments
+from fuser.frontends.aten.table import IDEMPOTENT, lower, lowering_of, named_arguments
 from fuser.frontends.fallbacks import Autocast, leaves
 from fuser.frontends.oplib import Unsupported
 from fuser.ir import ops
@@ -133,7 +133,7 @@ class Importer:
         nodes = self._nodes(call, examples)
         for value, node in zip(call.changed, nodes[len(examples) :], strict=True):
             assert node is not None
-            value.write(node)
+            value.write(node, idempotent=call.name in IDEMPOTENT and len(call.operands) == 1)
         results: list[Value | None] = []
         for node, example in zip(nodes, examples, strict=False):
             if node is None or example is None:
@@ -273,7 +273,7 @@ def _as_views(call: Call, examples: Examples) -> Results | None:
         source = _aliased(call, example)
         if source is None or source.storage.layout.interleaves:
             return None
-        if example.dtype not in DTYPES or example.dtype != source.storage.node.dtype:
+        if not {example.dtype, source.storage.node.dtype} <= DTYPES:
             return None
         results.append(read_view(source.storage, example))
     return results

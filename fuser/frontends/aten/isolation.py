@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx import _symbolic_trace
 
 from fuser.errors import FuserError
 from fuser.frontends.aten.patching import patched_in_this_thread
+from fuser.frontends.aten.table.metadata import as_in_eager
 
 
 def _tracing_lock() -> AbstractContextManager[object]:
@@ -28,8 +30,14 @@ def _tracing_lock() -> AbstractContextManager[object]:
 @contextmanager
 def isolated() -> Iterator[None]:
     """For `torch.export` or `make_fx`, which would otherwise trace every thread's modules."""
+    usual = FakeTensorMode.dispatch
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return as_in_eager(usual(mode, op, types, args, kwargs), op, args, kwargs)
+
     with (
         _tracing_lock(),
+        patched_in_this_thread(FakeTensorMode, "dispatch", dispatch),
         # Without it, a `torch.compile`d function in any thread refuses to run during `make_fx`.
         mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         patched_in_this_thread(_symbolic_trace._Patcher, "patch_method", _ignore),

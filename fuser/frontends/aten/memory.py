@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fuser.errors import FuserError
+from fuser.frontends.capture import can_be_returned
 from fuser.ir import ops
 from fuser.ir.bounds import Mask, all_of, at_least, below
 from fuser.ir.index import ZERO, Index, Point, Shape, axes, steps, weighted_sum
@@ -17,7 +19,7 @@ from fuser.ir.scalar import DTYPES, type_name
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the elements of a tensor lie in its storage."""
+    """A tensor's shape, strides and offset in its storage."""
 
     shape: Shape
     strides: Shape
@@ -47,6 +49,11 @@ class Layout:
             span += (self.shape[axis] - 1) * self.strides[axis]
         return False
 
+    def in_parts(self, count: int) -> Layout:
+        """The same memory, with each element cut into `count` parts along a new last axis."""
+        strides = (*(stride * count for stride in self.strides), 1)
+        return Layout((*self.shape, count), strides, self.offset * count)
+
     def holds(self, view: Layout) -> bool:
         """Whether each element of `view` is surely one of these."""
         return 0 in view.shape or not (self.interleaves or self.locate(view.address)[1])
@@ -68,14 +75,19 @@ class Layout:
 
 @dataclass(eq=False)
 class Storage:
-    """The present value of the tensor that first had a storage, and that tensor's layout."""
+    """A block of memory, as the present value and the layout of the tensor that first had it."""
 
     node: Node
     layout: Layout
 
+    def in_units(self, itemsize: int) -> Storage:
+        """The same bytes as integers of `itemsize`, for a view of another type."""
+        count = self.node.dtype.itemsize // itemsize
+        return Storage(ops.unpack(self.node, itemsize), self.layout.in_parts(count))
+
 
 class Value:
-    """A tensor of the traced program. `example` is a fake tensor that lies as it does."""
+    """A tensor of the traced program. `example` is a fake tensor with its layout."""
 
     def __init__(self, node: Node, example: Tensor, storage: Storage | None = None) -> None:
         self.example, self.layout = example, Layout.of(example)
@@ -91,11 +103,18 @@ class Value:
             self._node, self._read_from = read_view(self.storage, self.example), self.storage.node
         return self._node
 
-    def write(self, node: Node) -> None:
+    def write(self, node: Node, *, idempotent: bool = False) -> None:
+        """Elements that overlap have one right value only after an `idempotent` op."""
+        storage, dtype = self.storage, self.storage.node.dtype
         if self.is_whole_storage:
-            self.storage.node = node
+            storage.node = node
+        elif node.numel and node.dtype == dtype:
+            storage.node = _written(storage, self.layout, node, idempotent)
         elif node.numel:
-            self.storage.node = _written(self.storage, self.layout, node)
+            # The node of a bool tensor has no room for other bytes than 0 and 1.
+            unit, layout = _common_unit(storage, self.example, DTYPES - {torch.bool})
+            parts = _written(storage.in_units(unit), layout, ops.unpack(node, unit), idempotent)
+            storage.node = ops.pack(parts, dtype)
         self._node, self._read_from = node, self.storage.node
 
 
@@ -109,15 +128,27 @@ def dense_strides(tensor: Tensor) -> Shape:
     return torch.empty_like(like).stride()
 
 
+def result_strides(tensor: Tensor) -> Shape:
+    strides = tensor.stride()
+    return strides if can_be_returned(tensor.shape, strides) else dense_strides(tensor)
+
+
 def read_view(storage: Storage, example: Tensor) -> Node:
-    point, mask = storage.layout.locate(Layout.of(example).address)
-    return _reinterpreted(ops.view(storage.node, example.shape, point, mask), example.dtype)
+    if example.dtype == storage.node.dtype:
+        return _read(storage, Layout.of(example))
+    unit, layout = _common_unit(storage, example, DTYPES)
+    return ops.pack(_read(storage.in_units(unit), layout), example.dtype)
 
 
-def _written(storage: Storage, layout: Layout, patch: Node) -> Node:
+def _read(storage: Storage, layout: Layout) -> Node:
+    return ops.view(storage.node, layout.shape, *storage.layout.locate(layout.address))
+
+
+def _written(storage: Storage, layout: Layout, patch: Node, idempotent: bool) -> Node:
     whole, rank = storage.node, len(layout.shape)
-    patch = _reinterpreted(patch, whole.dtype)
     target, _ = storage.layout.locate(layout.address)
+    if layout.interleaves:
+        return ops.overwrite_at(whole, patch, target, may_repeat=idempotent)
     independent = sum(len(i.variables) for i in target) == len(layout.moving_axes)
     if not independent or any(index.depth for index in target):
         return _overlaid(whole, patch, *layout.locate(storage.layout.address))
@@ -139,10 +170,12 @@ def _overlaid(x: Node, patch: Node, point: Point, mask: Mask) -> Node:
     return ops.where(covered, placed, x)
 
 
-def _reinterpreted(node: Node, dtype: torch.dtype) -> Node:
-    if node.dtype.itemsize != dtype.itemsize or not {node.dtype, dtype} <= DTYPES:
+def _common_unit(storage: Storage, view: Tensor, storable: Set[torch.dtype]) -> tuple[int, Layout]:
+    """The narrower of their elements' sizes, and the layout of `view` in parts of that size."""
+    if storage.node.dtype not in storable or view.dtype not in DTYPES:
         raise FuserError(
-            f"an in-place op changes a tensor that is viewed as {type_name(dtype)}",
+            f"an in-place op changes a tensor that is viewed as {type_name(view.dtype)}",
             remedy="Clone the view, or use the op's out-of-place form.",
         )
-    return ops.bitcast(node, dtype)
+    unit = min(storage.node.dtype.itemsize, view.itemsize)
+    return unit, Layout.of(view).in_parts(view.itemsize // unit)

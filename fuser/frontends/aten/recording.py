@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from fuser.collector import collector_paused
 from fuser.errors import FuserError
 from fuser.frontends.aten.importer import ExampleOf, Importer, traced_example
-from fuser.frontends.aten.memory import Storage, Value, dense_strides
+from fuser.frontends.aten.memory import Storage, Value, result_strides
 from fuser.frontends.aten.structure import Builder
 from fuser.frontends.aten.tracing import Trace
 from fuser.frontends.capture import Capture
@@ -79,7 +79,7 @@ class Recording:
             graph=graph,
             weights={name: tensor for name, tensor in weights.items() if name in used},
             rebuild=_rebuilder(self.build_result, picks, moves),
-            result_strides=tuple(dense_strides(value.example) for value in results),
+            result_strides=tuple(result_strides(value.example) for value in results),
             writes=tuple(changes),
         )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from fuser.errors import FuserError
-from fuser.frontends.capture import Capture
+from fuser.frontends.capture import Capture, can_be_returned
 from fuser.frontends.fallbacks import Home, OpCall, Operand
 from fuser.frontends.saved import schema
 from fuser.frontends.saved.container import require
@@ -55,7 +55,8 @@ class Reader:
         require(fits, "a graph's inputs are not those of its call")
         results = outputs[: len(entry.result_strides)]
         for node, strides in zip(results, entry.result_strides, strict=True):
-            require_dense(node.shape, strides)
+            require_sound(node.shape, strides)
+            require(can_be_returned(node.shape, strides), "a result's strides overlap or sprawl")
         graph = Graph([*(inputs[n] for n in order), *inputs[count:]], outputs)
         read = {weight.name for weight in graph.weights} | {*entry.writes}
         weights = {

@@ -1,5 +1,6 @@
 """The functions with which frontends and passes build nodes."""
 
+from fuser.ir.ops.bits import pack, unpack
 from fuser.ir.ops.contractions import attention, conv, conv_transposed, einsum, matmul
 from fuser.ir.ops.elementwise import (
     Operand,
@@ -31,7 +32,7 @@ from fuser.ir.ops.reductions import (
     softmax,
     standardise,
 )
-from fuser.ir.ops.updates import overwrite
+from fuser.ir.ops.updates import overwrite, overwrite_at
 from fuser.ir.ops.views import (
     broadcast,
     concat,
@@ -81,6 +82,8 @@ __all__ = [
     "mul",
     "narrow",
     "overwrite",
+    "overwrite_at",
+    "pack",
     "pad",
     "permute",
     "pool",
@@ -95,6 +98,7 @@ __all__ = [
     "take",
     "take_along",
     "transpose",
+    "unpack",
     "unsqueeze",
     "view",
     "weight",

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from fuser.errors import FuserError
+from fuser.ir.index import Point, axis_name, ravel
 from fuser.ir.nodes import Concat, Fill, Node
-from fuser.ir.ops.elementwise import where
-from fuser.ir.ops.leaves import full
-from fuser.ir.ops.views import concat, concat_parts, narrow, pad
+from fuser.ir.ops.elementwise import apply, where
+from fuser.ir.ops.gathers import take
+from fuser.ir.ops.leaves import constant, full
+from fuser.ir.ops.views import concat, concat_parts, narrow, pad, reshape
 
 
 def overwrite(x: Node, part: Node, starts: Sequence[int], steps: Sequence[int]) -> Node:
@@ -30,6 +34,24 @@ def overwrite(x: Node, part: Node, starts: Sequence[int], steps: Sequence[int]) 
         return pad(part, padding, x.value, steps)
     covered = pad(full(part.shape, True, torch.bool), padding, False, steps)
     return where(covered, pad(part, padding, 0, steps), x)
+
+
+def overwrite_at(x: Node, part: Node, target: Point, *, may_repeat: bool) -> Node:
+    """`x` with `part` written at `target`, which is over `axes(part.shape)` and has no inverse.
+
+    If it `may_repeat`, the elements of `part` that share a place must be equal.
+    """
+    grid = {axis_name(a): line for a, line in enumerate(np.indices(part.shape, sparse=True))}
+    places = np.broadcast_to(ravel(target, x.shape).evaluate(grid), part.shape).ravel()
+    sources = np.full(x.numel, -1)
+    sources[places] = np.arange(part.numel)
+    if not may_repeat and np.count_nonzero(sources >= 0) < part.numel:
+        raise FuserError(
+            "an in-place op changes a view whose elements overlap",
+            remedy="Clone the view before changing it.",
+        )
+    table = constant(torch.from_numpy(sources).view(x.shape))
+    return where(apply("ge", table, 0), take(reshape(part, (part.numel,)), 0, table, clamp=True), x)
 
 
 def _pieces(x: Node, axis: int, start: int, stop: int) -> list[Node]:

@@ -185,6 +185,38 @@ def test_a_write_to_overlapping_elements_is_refused():
         capture(lambda x: x.unfold(0, 3, 1).add_(1), (torch.ones(6),), {})
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: y.unfold(1, 3, 2).abs_(),
+        lambda y: y.t().unfold(0, 4, 3).clamp_(-0.5, 0.5),
+        lambda y: y[1:].unfold(1, 2, 1)[:, 1::2].fill_(3),
+        lambda y: y.as_strided((2, 3), (3, 2)).add_(torch.arange(3)),  # interleaved, but apart
+    ],
+)
+def test_a_write_to_windows_that_has_one_right_result(change):
+    check_changes(lambda x: (change(y := x + x), y), torch.randn(3, 8))
+
+
+WIDTHS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float64)
+
+
+@pytest.mark.parametrize("viewed_as", [*WIDTHS[:-1], torch.bool], ids=str)
+@pytest.mark.parametrize("stored", [*WIDTHS, torch.float32, torch.bfloat16], ids=str)
+def test_a_write_through_a_view_of_another_width(stored, viewed_as):
+    def fn(x, y):
+        view, watcher = x.view(viewed_as), x.view(torch.uint8)[:, 3::2]
+        view[1:, ::2] = y.view(viewed_as)[1:, ::2]
+        return watcher + 0, y.view(torch.bool).view(torch.int16) + 0
+
+    check_changes(fn, *(torch.rand(3, 16).mul(100).to(stored) for _ in range(2)))
+
+
+def test_bytes_written_into_a_bool_tensor_are_refused():
+    with pytest.raises(FuserError, match="viewed as uint8"):
+        capture(lambda x: x.view(torch.uint8).fill_(5), (torch.ones(4, dtype=torch.bool),), {})
+
+
 def test_state_that_grows_is_refused():
     class History(nn.Module):
         def __init__(self):

@@ -27,8 +27,16 @@ from fuser.frontends.oplib import Unsupported, require
 from fuser.ir.nodes import Node
 from fuser.ir.scalar import DTYPES, type_name
 
-__all__ = ["LOWERINGS", "Lowered", "lower", "lowering_of", "named_arguments"]
+__all__ = ["IDEMPOTENT", "LOWERINGS", "Lowered", "lower", "lowering_of", "named_arguments"]
 
+# In-place ops that give the same result when they are applied to an element twice.
+IDEMPOTENT = frozenset(
+    f"aten.{name}_"
+    for name in (
+        *("abs", "relu", "relu6", "hardtanh", "clamp", "clip", "clamp_min", "clamp_max", "sign"),
+        *("floor", "ceil", "trunc", "fill", "zero"),
+    )
+)
 # These say where a tensor lies, which a graph does not record.
 _PLACEMENT = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

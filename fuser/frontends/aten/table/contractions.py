@@ -9,12 +9,18 @@ from fuser.frontends.oplib.arguments import along, per_axis, promoted
 from fuser.frontends.oplib.contractions import addmm, einsum, linear, matmul, require_one_type
 from fuser.ir import ops
 from fuser.ir.nodes import Node
-from fuser.ir.scalar import compute_type
+from fuser.ir.scalar import Scalar, compute_type
 
 lowers("matmul mm.default bmm.default mv dot")(matmul)
-lowers("addmm.default baddbmm.default addmv")(addmm)
 lowers("linear")(linear)
 lowers("einsum")(einsum)
+
+
+@lowers("addmm.default baddbmm.default addmv")
+def scaled_addmm(addend: Node, a: Node, b: Node, *, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
+    # Eager skips the product, and any NaN in it, only for some types, sizes and devices.
+    require(alpha != 0, "its alpha is 0")
+    return addmm(addend, a, b, beta=beta, alpha=alpha)
 
 
 @lowers("outer")

@@ -53,9 +53,12 @@ lowers("unsqueeze")(ops.unsqueeze)
 
 @lowers("view.dtype")
 def view_dtype(x: Node, dtype: torch.dtype) -> Node:
-    require(dtype.itemsize == x.dtype.itemsize, "it changes the width of the elements")
-    require(torch.bool not in (dtype, x.dtype), "it reinterprets bools")
-    return ops.bitcast(x, dtype)
+    require(x.dtype != torch.bool, "bools may stand for any bytes")  # so the storage is read
+    if dtype.itemsize == x.dtype.itemsize and dtype != torch.bool:
+        return ops.bitcast(x, dtype)
+    unit = min(dtype.itemsize, x.dtype.itemsize)
+    shape = (*x.shape[:-1], *(n * x.dtype.itemsize // dtype.itemsize for n in x.shape[-1:]))
+    return ops.pack(ops.reshape(ops.unpack(x, unit), (*shape, dtype.itemsize // unit)), dtype)
 
 
 @lowers("view_as reshape_as")
