@@ -2,6 +2,7 @@
 
 import enum
 import math
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 LAYOUTS = ("dense", "dense", "permuted", "offset", "stepped", "expanded")
+NAMES = re.compile(r"\b[xwv]\d+\b")
 _TF32_EPSILON = 2**-10
 
 
@@ -120,11 +122,16 @@ class Program:
         """As `eager`. The generator `noise` disturbs each value as much as rounding might."""
         names = namespace(wide=True) | {k: v.make(wide=True) for k, v in self.leaves.items()}
         for line in self.lines:
-            value = names[line.name] = widened(eval(line.expression, names))
+            narrows = noise and tf32 and line.multiplies and line.rounds_to == torch.float32
+            operands = NAMES.findall(line.expression) if narrows else ()
+            rounded = {
+                n: _as_tf32(names[n], noise) for n in operands if names[n].is_floating_point()
+            }
+            value = names[line.name] = widened(eval(line.expression, names, rounded))
             if noise and line.rounds_to:
-                coarse = tf32 and line.multiplies and line.rounds_to == torch.float32
-                epsilon = _TF32_EPSILON if coarse else torch.finfo(line.rounds_to).eps
-                _disturb(value, epsilon, noise, epsilon if coarse else 0)
+                _disturb(
+                    value, _TF32_EPSILON if narrows else torch.finfo(line.rounds_to).eps, noise
+                )
         return [names[name] for name in (*self.results, *self.leaves)]
 
 
@@ -140,10 +147,17 @@ def namespace(*, wide=False):
     return {"torch": torch, "F": F, "inf": math.inf, "cast": cast}
 
 
-def _disturb(value, epsilon, generator, of_terms):
+def _as_tf32(value, generator):
+    return value * (1 + _TF32_EPSILON / 2 * _signs(value, generator))
+
+
+def _disturb(value, epsilon, generator):
     size = value.nan_to_num(0, 0, 0).abs()
     typical = size.square().mean().sqrt()
     # A sum's error follows its terms, which are near 1, however far they cancel.
-    of_terms = max(of_terms, 8 * min(epsilon, torch.finfo(torch.float32).eps))
-    error = epsilon * (size + typical) / 2 + of_terms
-    value += error * (torch.randint(2, value.shape, generator=generator) * 2 - 1)
+    error = epsilon * (size + typical) / 2 + 8 * min(epsilon, torch.finfo(torch.float32).eps)
+    value += error * _signs(value, generator)
+
+
+def _signs(value, generator):
+    return torch.randint(2, value.shape, generator=generator) * 2 - 1

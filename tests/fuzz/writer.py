@@ -6,14 +6,13 @@ import re
 import numpy as np
 import torch
 
-from tests.fuzz.program import LAYOUTS, Kind, Leaf, Line, Program, namespace, widened
+from tests.fuzz.program import LAYOUTS, NAMES, Kind, Leaf, Line, Program, namespace, widened
 
 FLOATS = (torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 DTYPES = (*FLOATS, *FLOATS, *INTEGERS, torch.bool)
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 15, 16, 17, 24, 31, 32, 33, 48, 65, 130, 300)
 _LARGEST_VALUE = 3000
-_NAMES = re.compile(r"\b[xwv]\d+\b")
 
 
 class Rejected(Exception):
@@ -119,7 +118,7 @@ class Writer:
 
     def change(self, target, method, kind):
         """Calls an in-place `method`, such as `add_(x1)`, on `target`."""
-        self._require_one_result(target, _NAMES.findall(method))
+        self._require_one_result(target, NAMES.findall(method))
         expression = f"{target}.{method}"
         exact = self._is_exact(expression, kind, *self._evaluated(f"{target}.clone().{method}"))
         self._evaluated(expression)
@@ -143,7 +142,7 @@ class Writer:
         """Rejects a value that is too large, or that has no one right answer."""
         if value.numel() > self.most_elements or value.ndim > 5:
             raise Rejected
-        exact = self.exact.issuperset(_NAMES.findall(expression))
+        exact = self.exact.issuperset(NAMES.findall(expression))
         if not value.is_floating_point():
             if not (exact and torch.equal(value, wide)):
                 raise Rejected
