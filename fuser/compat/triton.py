@@ -96,6 +96,8 @@ _interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}
 _copy("triton.runtime.jit").JITFunction.__call__ = lambda self, *a, **k: self.fn(*a, **k)
 tl.tensor.__index__ = lambda self: int(self.handle.data.item())
 tl.float8e4b8.to_ir = lambda _: tl.float8e4b8  # Triton 3.6 leaves it out
+# Outside debug mode, its checks for overflow are computed and then dropped.
+_builder.options = _interpreter.InterpreterOptions(sanitize_overflow=False)
 _builder.cast_impl = partial(_cast, _builder.cast_impl)
 _builder.create_fp_to_fp = lambda source, to, _: _builder.cast_impl(source, to)
 _builder.create_dot = partial(_dot, _builder.create_dot)
