@@ -14,6 +14,7 @@ void start_copy(Step& step) {
   int size = step.uniform(2);
   auto read_sizes = step.read<u32>(step.operands() > 3 ? 3 : 2);  // the rest is filled with zeros
   u32 reading = 0;
+  for (u64 source : sources) __builtin_prefetch(reinterpret_cast<const void*>(source));
   for (int lane : step.lanes()) {
     PendingCopy copy{step.block.shared_to_write(destinations[lane], size, size), size};
     if (u32 read = read_sizes[lane]) {
