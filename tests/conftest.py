@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.simulator import shortcuts
 from tests.simulator.detection import is_simulated
 
 settings.register_profile(
@@ -56,6 +57,28 @@ def private_cache(tmp_path_factory):
         folder = folder.parent
         torch.set_num_threads(1)
     os.environ["FUSER_CACHE_DIR"] = str(folder / "cache")
+
+
+@pytest.fixture(scope="module")
+def shared_worker():
+    with shortcuts.SharedWorker() as worker:
+        yield worker
+
+
+@pytest.fixture(autouse=True)
+def shortcuts_on_the_simulator(request):
+    if not (request.node.get_closest_marker("gpu") and is_simulated()):
+        yield
+        return
+    tuning = request.node.get_closest_marker("default_tuning")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        shortcuts.repeat_less(monkeypatch)
+        if not (tuning and tuning.kwargs.get("budget", True)):
+            shortcuts.lift_the_budget(monkeypatch)
+        if not tuning:
+            shortcuts.search_narrowly(monkeypatch)
+            request.getfixturevalue("shared_worker").serve(monkeypatch)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -213,6 +213,7 @@ def test_bench_reports_the_time_of_a_call():
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("the profiler")
 def test_bench_reports_each_kernel_on_a_gpu():
     assert " us " in fuser("bench", LAYER, "--inputs", "in.npz", "--tune", "off").stdout
 

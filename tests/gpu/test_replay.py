@@ -11,6 +11,7 @@ from torch import nn
 import fuser
 from fuser.runtime.gpu import record_graph
 from perf.accuracy import relative_error
+from tests.simulator.detection import repeats
 
 pytestmark = pytest.mark.gpu
 
@@ -46,7 +47,7 @@ def test_a_later_call_does_not_overwrite_a_result(fast, model, inputs):
 
 def test_every_call_gives_the_same_bits(fast, inputs):
     first = fast(inputs[0])
-    assert all(torch.equal(fast(inputs[0]), first) for _ in range(50))
+    assert all(torch.equal(fast(inputs[0]), first) for _ in range(repeats(50)))
 
 
 def test_a_later_call_is_one_replay(fast, inputs, monkeypatch):
@@ -102,7 +103,7 @@ def test_a_call_can_be_captured_in_the_callers_own_graph(fast, model, inputs, ca
 def test_threads_can_share_a_plan_on_streams_of_their_own(fast, model, inputs):
     def calls(x):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [fast(x) for _ in range(25)]
+            return [fast(x) for _ in range(repeats(25))]
 
     torch.cuda.synchronize()
     with ThreadPoolExecutor(len(inputs)) as threads:

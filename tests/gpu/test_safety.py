@@ -11,6 +11,7 @@ import torch
 
 import fuser
 from perf.workloads import WORKLOADS, tf32
+from tests.simulator.detection import repeats
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +35,7 @@ def huge():
     torch.cuda.empty_cache()
 
 
+@pytest.mark.hardware("its size")
 @pytest.mark.parametrize("name", PAST_32_BITS)
 def test_a_tensor_past_2_to_the_31_elements(name, huge):
     function = PAST_32_BITS[name]
@@ -42,6 +44,7 @@ def test_a_tensor_past_2_to_the_31_elements(name, huge):
         assert torch.equal(result[rows], function(huge[rows]))
 
 
+@pytest.mark.hardware("its size")
 def test_a_gather_and_a_whole_sum_past_2_to_the_31_elements(huge):
     ids = torch.tensor([0, ROWS - 1], device="cuda")
     fast = fuser.compile(lambda x, ids: (x[ids], x.sum(dtype=torch.float32)), tune="off")
@@ -50,25 +53,27 @@ def test_a_gather_and_a_whole_sum_past_2_to_the_31_elements(huge):
     assert total == huge.sum(1).double().sum()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        # Tuning may take a minute for each.
-        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("resnet50", "bert_base")))
-        for name, each in WORKLOADS.items()
-        if not each.large
-    ],
-)
+def replayed_workloads():
+    yield "tiny_classifier"
+    for name, each in WORKLOADS.items():
+        if not each.large and name != "tiny_classifier":
+            # Tuning may take a minute for each.
+            slow = [pytest.mark.slow] * (name not in ("resnet50", "bert_base"))
+            yield pytest.param(name, marks=[*slow, pytest.mark.hardware("races in real time")])
+
+
+@pytest.mark.parametrize("name", list(replayed_workloads()))
 @tf32(True)
 def test_a_thousand_replays_give_the_same_bits(name):
     model, inputs = WORKLOADS[name].build("cuda")
     fast = fuser.compile(model, inputs)
     first = fast(*inputs)
-    differing = sum((fast(*inputs) != first).any() for _ in range(1000))
+    differing = sum((fast(*inputs) != first).any() for _ in range(repeats(1000)))
     assert not differing
 
 
 @pytest.mark.slow
+@pytest.mark.hardware("compute-sanitizer")
 def test_compute_sanitizer_finds_nothing_in_any_template():
     """It sees accesses outside an allocation, in shared memory, and off their alignment."""
     sanitizer = shutil.which("compute-sanitizer")

@@ -34,7 +34,13 @@ def test_tf32():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", U_NET)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.hardware("its size")] * (name != "linear"))
+        for name in U_NET
+    ],
+)
 def test_every_config_is_right_on_every_run(name, dtype):
     function, shapes = U_NET[name]
     planned = Planned(function, drawn(shapes, dtype, "cuda"))

@@ -13,7 +13,7 @@ from fuser.tuning import clock
 from perf.accuracy import allowed_error, reference, relative_error
 from perf.workloads import seeded, tf32
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.default_tuning(budget=False)]
 
 
 class Block(nn.Module):

@@ -29,6 +29,7 @@ _callbacks = []
 
 
 def install():
+    torch._C._cuda_sleep = lambda cycles: None  # a kernel, but not an op
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")
         name, _, overload = full_name.partition(".")
