@@ -96,9 +96,9 @@ class Input(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Weight(Node):
-    """A tensor that outlives calls, bound by name and read where it lies.
+    """A tensor that outlives calls, bound by name and read in place.
 
-    It is `aligned` if it starts on a 16-byte boundary.
+    It is `aligned` if it starts on a 16-byte boundary, and is not a lazily conjugated view.
     """
 
     name: str

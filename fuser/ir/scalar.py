@@ -60,7 +60,8 @@ OPS: dict[str, ScalarOp] = {
     **{name: ScalarOp(1, FLOATS, getattr(torch, name), discrete=True) for name in ROUNDINGS},
     **{name: ScalarOp(2, DTYPES, getattr(torch, name), discrete=True) for name in COMPARISONS},
     # These three take their meaning from the result's type and layout.
-    **dict.fromkeys(("copy", "cast", "bitcast"), ScalarOp(1, DTYPES, torch.clone)),
+    **dict.fromkeys(("copy", "cast"), ScalarOp(1, DTYPES, torch.clone)),
+    "bitcast": ScalarOp(1, DTYPES | {torch.complex64}, torch.clone),
     "round_tf32": ScalarOp(1, frozenset({torch.float32}), _round_tf32),
     "neg": ScalarOp(1, NUMBERS, torch.neg),
     "abs": ScalarOp(1, NUMBERS, torch.abs),

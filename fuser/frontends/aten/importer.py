@@ -289,7 +289,9 @@ def _conforming(nodes: Results, examples: Examples, converts: bool) -> Results:
             results.append(None)
         elif node is None:
             raise Unsupported("its lowering lacks a result that the model reads")
-        elif example.dtype not in DTYPES or (node.dtype != example.dtype and not converts):
+        elif node.dtype != example.dtype and not (
+            converts and {node.dtype, example.dtype} <= DTYPES
+        ):
             raise Unsupported("its lowering gives another type than PyTorch")
         elif node.shape != example.shape:
             raise Unsupported("its lowering gives another shape than PyTorch")

@@ -11,9 +11,6 @@ from fuser.ir import ops
 from fuser.ir.nodes import Node
 from fuser.ir.scalar import FLOATS, Scalar
 
-# `ops.cumulative` is quadratic.
-_LONGEST_SCAN = 4096
-
 
 def _accumulated(x: Node, dtype: torch.dtype | None) -> Node:
     return ops.cast(x, dtype or (x.dtype if x.dtype in FLOATS else torch.int64))
@@ -33,7 +30,6 @@ def extreme(op: str, x: Node, dims: Axes = None, keepdim: bool = False) -> Node:
 def running(op: str, x: Node, dim: int, *, dtype: torch.dtype | None = None) -> Node:
     require(dtype != torch.bool, "it accumulates in bool")
     row = at_least_1d(_accumulated(x, dtype))
-    require(row.shape[dim] <= _LONGEST_SCAN, f"its axis is longer than {_LONGEST_SCAN}")
     return ops.reshape(ops.cumulative(op, row, dim), x.shape)
 
 

@@ -29,6 +29,7 @@ from fuser.ir.ops.reductions import (
     log_softmax,
     pool,
     reduce,
+    scan_in_blocks,
     softmax,
     standardise,
 )
@@ -90,6 +91,7 @@ __all__ = [
     "reduce",
     "relu",
     "reshape",
+    "scan_in_blocks",
     "select",
     "silu",
     "softmax",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fuser.errors import FuserError
 from fuser.ir.index import Index, axes, contiguous_strides
 from fuser.ir.nodes import Constant, Fill, Input, Iota, Node, Weight
 from fuser.ir.scalar import Scalar, as_element
@@ -20,13 +21,15 @@ def weight(name: str, shape: Sequence[int], dtype: torch.dtype) -> Weight:
 
 
 def weight_like(name: str, tensor: torch.Tensor) -> Weight:
-    """A weight that lies in memory as `tensor` does, which may be on the `meta` device."""
+    """A weight with the layout of `tensor`, which may be on the `meta` device."""
+    if tensor.is_neg():
+        raise FuserError("it is a lazily negated view", place=name, remedy="Use resolve_neg().")
     return Weight(
         name=name,
         shape=tuple(tensor.shape),
         dtype=tensor.dtype,
         strides=tensor.stride(),
-        aligned=tensor.data_ptr() % 16 == 0,
+        aligned=tensor.data_ptr() % 16 == 0 and not tensor.is_conj(),
     )
 
 

@@ -10,8 +10,10 @@ from fuser.ir.index import axes
 from fuser.ir.nodes import Node, Reduce
 from fuser.ir.ops.elementwise import add, apply, cast, div, mul, sub, where, widen
 from fuser.ir.ops.leaves import full, iota
-from fuser.ir.ops.views import pad, reshape, view, windows
+from fuser.ir.ops.views import narrow, pad, reshape, transpose, view, windows
 from fuser.ir.scalar import FLOATS, reduction_identity
+
+_LONGEST_DIRECT_SCAN, _SCAN_BLOCK = 4096, 32
 
 
 def reduce(op: str, x: Node, over: Sequence[int], *, keepdim: bool = False) -> Node:
@@ -51,13 +53,29 @@ def arg_reduce(op: str, x: Node, axis: int, *, keepdim: bool = False) -> Node:
 
 
 def cumulative(op: str, x: Node, axis: int) -> Node:
-    """A running sum, prod, max or min. Its work is quadratic in the length of `axis`."""
+    """A running sum, prod, max or min. Along a short axis it is one kernel of quadratic work."""
     axis %= x.rank
+    if x.shape[axis] > _LONGEST_DIRECT_SCAN:
+        return transpose(scan_in_blocks(op, transpose(x, axis, -1)), axis, -1)
     shape = (*x.shape, x.shape[axis])
     *at, earlier = axes(shape)
     reached = at_least(at[axis] - earlier, 0)
     at[axis] = earlier
     return reduce(op, view(x, shape, at, reached, reduction_identity(op, x.dtype)), [-1])
+
+
+def scan_in_blocks(op: str, x: Node) -> Node:
+    """`cumulative` along the last axis in linear work: within blocks, then over their totals."""
+    *outer, length = x.shape
+    if length <= 8 * _SCAN_BLOCK:
+        return cumulative(op, x, -1)
+    identity, count = reduction_identity(op, x.dtype), -(-length // _SCAN_BLOCK)
+    padded = pad(widen(x), [(0, -length % _SCAN_BLOCK)], identity)
+    blocks = reshape(padded, (*outer, count, _SCAN_BLOCK))
+    before = pad(scan_in_blocks(op, reduce(op, blocks, [-1])), [(1, -1)], identity)
+    combine = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}[op]
+    running = apply(combine, reshape(before, (*outer, count, 1)), cumulative(op, blocks, -1))
+    return cast(narrow(reshape(running, padded.shape), -1, 0, length), x.dtype)
 
 
 def pool(

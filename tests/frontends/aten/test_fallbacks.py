@@ -34,10 +34,9 @@ def test_decomposed(fn):
     [
         (lambda x: x.t().sort(0), "aten.sort", "no lowering"),
         (lambda x: x.topk(2).indices + 1, "aten.topk", "no lowering"),
-        (lambda x: torch.fft.rfft(x).abs(), "aten.abs", "complex64"),
-        (lambda x: torch.view_as_complex(x.view(4, 3, 2)).conj(), "aten.view_as_complex", ""),
+        (lambda x: torch.fft.rfft(x).abs(), "aten.abs", "complex"),
+        (lambda x: torch.view_as_complex(x.view(4, 3, 2)).conj(), "aten.complex", "complex"),
         (lambda x: x.to(torch.float8_e4m3fn).float(), "aten.to", "float8"),
-        (lambda x: x.repeat(1, 1000).cumsum(1), "aten.cumsum", "longer than"),
         (torch.nn.LSTM(6, 3).requires_grad_(False), "aten.lstm", "no lowering"),
         (lambda x: F.dropout(x.t()), "aten.dropout", "eval()"),
         (lambda x: x + torch.randn(6), "aten.randn", ""),

@@ -22,7 +22,9 @@ from fuser.frontends.aten.table import (  # noqa: F401  (importing a family regi
     shapes,
     transformers,
 )
+from fuser.frontends.aten.table.complex_numbers import is_complex, lower_complex
 from fuser.frontends.aten.table.registry import LOWERINGS, Lowered, Lowering
+from fuser.frontends.fallbacks import leaves
 from fuser.frontends.oplib import Unsupported, require
 from fuser.ir.nodes import Node
 from fuser.ir.scalar import DTYPES, type_name
@@ -66,6 +68,8 @@ def lowering_of(op: OpOverload) -> Lowering | None:
 
 def lower(op: OpOverload, arguments: Mapping[str, Any]) -> Lowered:
     """The nodes for `op`, given every argument by name. Raises `Unsupported`."""
+    if any(map(is_complex, leaves(list(arguments.values())))):
+        return lower_complex(op, arguments, lower)
     lowering = lowering_of(op)
     if lowering is None:
         raise Unsupported("fuser has no lowering for it")
