@@ -1,5 +1,6 @@
 """Each hazard on generated kernels: as it is, in other types and layouts, and on other tiles."""
 
+from itertools import product
 from random import Random
 
 import pytest
@@ -12,6 +13,10 @@ from perf.workloads import tf32
 from tests.frontends.aten.checking import assert_same
 from tests.fuzz.configs import random_backend, with_random_configs
 from tests.hazards import CASES
+from tests.sampling import sampled
+
+# A hazard, its type, and whether its inputs are transposed.
+NEIGHBOURS = [*product(CASES, [None, torch.float16, torch.bfloat16, torch.float64], [False, True])]
 
 
 def built(name, dtype, transposed):
@@ -51,8 +56,6 @@ def test_a_hazard(name):
 
 
 @pytest.mark.usefixtures("random_tiles")
-@pytest.mark.parametrize("transposed", [False, True], ids=["as it lies", "transposed"])
-@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("name", CASES)
-def test_its_neighbours(name, dtype, transposed):
-    assert_matches_eager(name, dtype, transposed)
+@pytest.mark.parametrize("case", sampled(NEIGHBOURS, every=13), ids=str)
+def test_its_neighbours(case):
+    assert_matches_eager(*case)

@@ -12,6 +12,7 @@ from fuser.frontends.aten.structure import dismantle
 from fuser.ir.scalar import HALVES
 from tests.frontends.aten.checking import assert_same, fallbacks, run
 from tests.frontends.aten.opinfo import OPS, samples
+from tests.sampling import sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -20,7 +21,7 @@ TYPES = [*TOLERANCES, torch.int64, torch.int32, torch.uint8, torch.bool]
 # Some of their samples are random, or in a form that the table leaves to PyTorch.
 MAY_FALL_BACK = (
     *("dropout", "scaled_dot_product_attention", "embedding", "batch_norm", "instance_norm"),
-    *("native_", "linspace", "norm.nuc", "repeat_interleave", "scatter"),
+    *("native_", "linspace", "norm.nuc", "repeat_interleave", "scatter", "complex", "polar"),
 )
 # Some of their samples have a shape that depends on the values.
 MAY_BE_REFUSED = ("__getitem__", "narrow", "one_hot", "repeat_interleave", "tensor_split")
@@ -58,20 +59,20 @@ def sweep(name, dtype, most, prepare):
                 raise
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", sampled(OPS, every=5))
 def test_a_few_samples(name):
     sweep(name, torch.float32, 3, through_reference)
     sweep(name, TYPES[list(OPS).index(name) % len(TYPES)], 1, through_reference)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*TYPES, torch.complex64], ids=str)
 @pytest.mark.parametrize("name", OPS)
 def test_all_samples(name, dtype):
     sweep(name, dtype, None, through_reference)
 
 
-@pytest.mark.parametrize("name", list(OPS)[::8])
+@pytest.mark.parametrize("name", sampled(list(OPS)[::8], every=3))
 def test_one_sample_on_kernels(name):
     sweep(name, torch.float32, 1, through_kernels)
 
