@@ -27,7 +27,10 @@ _MOST_MEMBERS = 128
 
 @dataclass(eq=False)
 class Cluster:
-    """`members` gives, over `axes(space)`, the element of each node that a loop point computes."""
+    """A fusion group under construction: the nodes that one loop nest over `space` computes.
+
+    `members` gives, over `axes(space)`, the element of each node that a loop point computes.
+    """
 
     anchor: Node | None
     space: Shape
@@ -44,7 +47,10 @@ class Cluster:
 
 
 class Clusters:
-    """`dag` orders the clusters, and stays acyclic. A node without an `owner` is loose."""
+    """The clusters of a graph, in an acyclic `dag` of their dependencies.
+
+    A node without an `owner` is loose: each kernel that reads it computes it again.
+    """
 
     def __init__(self, graph: Graph, choices: Choices) -> None:
         self.graph, self._choices = graph, choices

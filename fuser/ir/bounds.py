@@ -9,7 +9,7 @@ from fuser.ir.index import ZERO, Div, Index, Point, Shape, compose, memoised
 
 @dataclass(frozen=True)
 class Bound:
-    """`index < limit` if `upper`, otherwise `index >= limit`."""
+    """One inequality of a mask: `index < limit` if `upper`, otherwise `index >= limit`."""
 
     index: Index
     limit: int

@@ -10,7 +10,7 @@ from fuser.ir.nodes import Input, Node, Weight, originating
 
 
 class Graph:
-    """The nodes that `outputs` depend on. Dead code never enters a graph.
+    """A dataflow graph: the nodes that `outputs` depend on, and so no dead code.
 
     Iteration is in topological order.
     """

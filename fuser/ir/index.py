@@ -18,6 +18,8 @@ memoised = lru_cache(maxsize=1 << 11)
 
 @dataclass(frozen=True)
 class Var:
+    """A variable that runs over `0..size - 1`."""
+
     name: str
     size: int
 
@@ -31,6 +33,8 @@ class Var:
 
 @dataclass(frozen=True)
 class Div:
+    """A floor division by a positive constant."""
+
     inner: Index
     by: int
 
@@ -44,6 +48,8 @@ class Div:
 
 @dataclass(frozen=True)
 class Mod:
+    """A remainder by a positive constant, which is never negative."""
+
     inner: Index
     by: int
 

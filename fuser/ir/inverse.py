@@ -1,4 +1,4 @@
-"""Inverts the views that only rearrange, so that a producer can compute their consumers."""
+"""The inverse of a bijective index map, with which a producer computes a view's consumers."""
 
 import math
 

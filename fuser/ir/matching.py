@@ -1,4 +1,4 @@
-"""Looks through the views and casts that stand between the ops of a structure."""
+"""Helpers for pattern matching, which look through the views and casts between ops."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeGuard

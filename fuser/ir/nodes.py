@@ -24,7 +24,7 @@ from fuser.ir.scalar import FLOATS, FP8, Scalar, compute_type
 
 @dataclass(frozen=True)
 class Origin:
-    """The source's name for an op, and its module path or `file:line:column`."""
+    """A source location: the op's name there, and its module path or `file:line:column`."""
 
     op: str = ""
     place: str = ""
@@ -52,6 +52,8 @@ def originating(origin: Origin) -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Node:
+    """A tensor value in SSA form, with a static shape. It is immutable."""
+
     shape: Shape
     dtype: torch.dtype
     operands: tuple[Node, ...] = ()
@@ -108,33 +110,35 @@ class Weight(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Constant(Node):
-    """Values that are part of the program, as a contiguous CPU tensor."""
+    """A literal tensor that is part of the program, held contiguous on the CPU."""
 
     data: torch.Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fill(Node):
+    """A tensor whose elements all have one value."""
+
     value: Scalar
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Iota(Node):
-    """Each element is `index` of its own position."""
+    """A tensor of integers, each of which is `index` at its own position."""
 
     index: Index
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Map(Node):
-    """One of `scalar.OPS`, on operands of the node's own shape."""
+    """An elementwise op from `scalar.OPS`, on operands of the node's own shape."""
 
     op: str
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class View(Node):
-    """The source at `index` where `mask` holds, and `fill` elsewhere."""
+    """A reindexing: the source at `index` where `mask` holds, and `fill` elsewhere."""
 
     index: Point
     mask: Mask = ALWAYS
@@ -148,12 +152,14 @@ class View(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Concat(Node):
+    """A concatenation of the operands along `axis`."""
+
     axis: int
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Gather(Node):
-    """The source at `index`, each None of which is read from the next operand.
+    """An indirect read: the source at `index`, each None of which comes from the next operand.
 
     Those operands are integers of the node's own shape. One that is out of range is clamped if
     `clamp`, and is an error otherwise.
@@ -165,11 +171,11 @@ class Gather(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Reduce(Node):
-    """sum, prod, max, min, mean or var (biased) over `axes`, which the result does not have.
+    """A reduction over `axes`, which the result lacks: sum, prod, max, min, mean or var (biased).
 
-    The other fields tell fusion of a statistic that is taken in two steps. The `partial` one is
-    for its producer's epilogue. The one that merges those is either `carried`, and repeated in each
-    kernel that needs it, or `covers` a tensor of that shape, and runs in the pass over it.
+    The other fields mark a two-stage statistic. The first stage is `partial`, and runs in its
+    producer's epilogue. The second merges the partial results. It is either `carried`, which means
+    recomputed in each kernel that needs it, or runs in the kernel over a tensor of shape `covers`.
     """
 
     op: str
@@ -185,10 +191,11 @@ class Reduce(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Contract(Node):
-    """`[*batch, *rows, *depth]` x `[*batch, *columns, *depth]` -> `[*batch, *rows, *columns]`.
+    """A batched matmul: `[*batch, *M, *K]` x `[*batch, *N, *K]` -> `[*batch, *M, *N]`.
 
-    A convolution is this over a window view, with the groups as batch and `(*taps, channels)` as
-    depth. The result may be of a wider type than the operands.
+    M, N and K may each be several axes, whose sizes are `rows`, `columns` and `depth`. A
+    convolution is this over a window view, with the groups as batch and `(*taps, channels)` as K.
+    The result may be of a wider type than the operands.
     """
 
     batch_rank: int
@@ -237,7 +244,7 @@ class Step:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Attention(Node):
-    """`softmax(score(q @ k.T, *extras)) @ v`, made by the attention recogniser.
+    """Fused attention, `softmax(score(q @ k.T, *extras)) @ v`, made by the attention pass.
 
     The operands are `q [*batch, L, D]`, `k [*batch, S, D]`, `v [*batch, S, E]`, then the extras,
     each `[*batch, L, S]`. `score` continues the values `(product, *extras)`, and its last is the
@@ -268,7 +275,7 @@ class TorchCall:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Opaque(Node):
-    """Result number `position` of an op that fuser cannot generate."""
+    """A fallback: result number `position` of a call into PyTorch."""
 
     call: TorchCall
     position: int = 0

@@ -1,4 +1,4 @@
-"""A graph as text, a node a line."""
+"""The printer: a graph as text, one node a line."""
 
 from typing import Any
 

@@ -22,6 +22,8 @@ DTYPES = NUMBERS | {torch.bool}
 
 @dataclass(frozen=True)
 class ScalarOp:
+    """An elementwise op: its operand count and types, and the PyTorch function that defines it."""
+
     arity: int
     accepts: frozenset[torch.dtype]
     function: Callable[..., Tensor]

@@ -1,4 +1,4 @@
-"""Checks that a graph keeps the rules that later stages rely on."""
+"""The verifier: checks the rules on shapes and types that later stages rely on."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,6 +1,6 @@
-"""`as_strided` and its kin, which address a tensor's memory and not its elements.
+"""Lowering of the `as_strided` family, which addresses a tensor's storage and not its elements.
 
-A plan has an argument's elements, but not its offset, nor what lies among and around them.
+A plan has an argument's elements, but not its offset or the rest of its storage.
 """
 
 from collections.abc import Container

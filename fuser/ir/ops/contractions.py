@@ -120,8 +120,10 @@ def conv_transposed(
     channels, outputs, *taps = kernel.shape
     swapped = transpose(reshape(kernel, (groups, channels // groups, outputs, *taps)), 1, 2)
     kernel = reshape(swapped, (groups * outputs, channels // groups, *taps))
-    reach = [(size - 1) * gap for size, gap in zip(taps, dilation, strict=True)]
-    padding = [(r - before, r - after) for r, (before, after) in zip(reach, cropping, strict=True)]
+    extents = [(size - 1) * gap for size, gap in zip(taps, dilation, strict=True)]
+    padding = [
+        (r - before, r - after) for r, (before, after) in zip(extents, cropping, strict=True)
+    ]
     kernel = flip(kernel, range(2, kernel.rank))
     return conv(x, kernel, [1] * len(taps), padding, dilation, groups, spacing=stride, dtype=dtype)
 

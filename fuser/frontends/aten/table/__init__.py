@@ -39,7 +39,7 @@ IDEMPOTENT = frozenset(
         *("floor", "ceil", "trunc", "fill", "zero"),
     )
 )
-# These say where a tensor lies, which a graph does not record.
+# These give a tensor's device and layout, which a graph does not record.
 _PLACEMENT = frozenset({"device", "layout", "memory_format", "non_blocking", "pin_memory"})
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _ENUMERATIONS: dict[str, dict[int, Any]] = {

@@ -47,8 +47,8 @@ def convolution(
     require(x.shape[-spatial - 1], "it has no channels")
     stride, dilation = per_axis(stride, spatial), per_axis(dilation, spatial)
     if padding == "same":
-        reach = [(taps - 1) * gap for taps, gap in zip(kernel.shape[2:], dilation, strict=True)]
-        sides = [(total // 2, total - total // 2) for total in reach]
+        extents = [(taps - 1) * gap for taps, gap in zip(kernel.shape[2:], dilation, strict=True)]
+        sides = [(total // 2, total - total // 2) for total in extents]
     else:
         sides = [(n, n) for n in per_axis(0 if isinstance(padding, str) else padding, spatial)]
     if transposed:

@@ -1,4 +1,4 @@
-"""Reads at positions that tensors give."""
+"""Indexing by tensors: gathers and embeddings."""
 
 from collections.abc import Sequence
 

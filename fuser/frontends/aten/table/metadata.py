@@ -31,6 +31,8 @@ _UNRELIABLE = {
 
 
 class _Metadata(NamedTuple):
+    """A tensor without its data."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype

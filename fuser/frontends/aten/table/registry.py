@@ -1,4 +1,4 @@
-"""How lowerings are registered."""
+"""The registry of lowerings, by op name."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

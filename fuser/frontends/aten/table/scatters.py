@@ -1,4 +1,4 @@
-"""Writes into part of a tensor, as the whole tensor's new value."""
+"""Scatters: writes into part of a tensor, as the whole tensor's new value."""
 
 import math
 
