@@ -21,7 +21,11 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-.PHONY: test test-slow test-gpu test-sim lint demo
+# What CI runs on the simulator, beside its self-test: every template, the tuner and replay.
+SIM_QUICK := tests/simulator $(addprefix tests/gpu/test_,$(addsuffix .py,\
+	slice templates replay tuning hazards specialised fuzz))
+
+.PHONY: test test-slow test-gpu test-sim test-sim-quick lint demo environments
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist worksteal
@@ -35,6 +39,11 @@ test-gpu: $(INSTALLED)
 test-sim: $(SIM_VENV)/installed
 	OMP_NUM_THREADS=1 $(SIM_PYTEST) -n $(JOBS) --dist worksteal -m gpu
 
+# The tests of private names run here whole, so that they meet the oldest PyTorch and Triton.
+test-sim-quick: $(SIM_VENV)/installed
+	OMP_NUM_THREADS=1 $(SIM_PYTEST) -n $(JOBS) --dist worksteal -m gpu $(SIM_QUICK)
+	OMP_NUM_THREADS=1 $(SIM_PYTEST) tests/compat
+
 lint: $(INSTALLED)
 	$(BIN)/clang-format --dry-run --Werror tests/simulator/*/*.h tests/simulator/*/*.cpp
 	$(BIN)/ruff check .
@@ -44,6 +53,8 @@ lint: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
+
+environments: $(INSTALLED) $(SIM_VENV)/installed
 
 $(SIM_VENV)/installed: override TORCH = $(SIM_TORCH)
 $(INSTALLED) $(SIM_VENV)/installed: pyproject.toml

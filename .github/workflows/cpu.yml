@@ -14,12 +14,12 @@ concurrency:
 
 jobs:
   tests:
-    name: Lint, tests and the wheel
+    name: Lint, tests, the wheel and the simulator
     runs-on: ubuntu-24.04
     timeout-minutes: 40
     env:
       JOBS: 4
-      # The default build would bring gigabytes of CUDA.
+      # Only the simulator's environment needs the gigabytes of CUDA that the default build brings.
       TORCH: torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v5
