@@ -95,27 +95,25 @@ def _run(op, args, kwargs, device):
     arguments = dict(
         zip(map(id, host_tensors), _tensors_in([*args, *kwargs.values()]), strict=True)
     )
+    return _on_device(compute(op, host_args, host_kwargs), arguments, device)
 
-    def on_device(result):
-        if isinstance(result, list | tuple):
-            return (
-                [on_device(each) for each in result]
-                if isinstance(result, list)
-                else tuple(map(on_device, result))
-            )
-        if not isinstance(result, torch.Tensor):
-            return result
-        tensor = arguments.get(id(result))
-        if tensor is None:
-            tensor = torch.empty_like(result, device=device)
-        elif tensor.numel() or not result.numel():
-            return tensor  # it was changed in place
-        else:
-            tensor.resize_(result.shape)  # an empty `out`
-        _on_host(tensor).copy_(result)
-        return tensor
 
-    return on_device(compute(op, host_args, host_kwargs))
+def _on_device(result, arguments, device):
+    """Not a closure: a recursive one would hold the arguments' memory until a collection."""
+    if isinstance(result, list | tuple):
+        moved = [_on_device(each, arguments, device) for each in result]
+        return moved if isinstance(result, list) else tuple(moved)
+    if not isinstance(result, torch.Tensor):
+        return result
+    tensor = arguments.get(id(result))
+    if tensor is None:
+        tensor = torch.empty_like(result, device=device)
+    elif tensor.numel() or not result.numel():
+        return tensor  # it was changed in place
+    else:
+        tensor.resize_(result.shape)  # an empty `out`
+    _on_host(tensor).copy_(result)
+    return tensor
 
 
 def _record(op, args, kwargs, device):
