@@ -13,7 +13,7 @@ from fuser.passes.precision import Precision
 from fuser.runtime.schedule import Schedule, make_schedule
 from fuser.targets import Target
 from fuser.targets.config import Config
-from fuser.tuning.tuner import EFFORTS
+from fuser.tuning.search import EFFORTS
 
 _PRECISIONS = (None, "tf32", "fp16", "fp8")
 

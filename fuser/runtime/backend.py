@@ -1,4 +1,4 @@
-"""What running kernels takes, on a GPU or in the interpreter."""
+"""The interface through which kernels are built and run, on a GPU or in the interpreter."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ from fuser.codegen.kernels import Kernel
 from fuser.targets import Target
 
 Action = Callable[[], None]
+Chainer = Callable[[Sequence[Action]], Action]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class LibraryCall:
 
 
 class Backend(ABC):
+    """Builds and launches one model's kernels on one device."""
+
     def __init__(self, device: torch.device, target: Target) -> None:
         self.device, self.target = device, target
 
@@ -34,23 +37,30 @@ class Backend(ABC):
 
     @abstractmethod
     def chain(self, launches: Sequence[Action]) -> Action:
-        """Runs the launches in order, each time it is called."""
+        """A function that runs the launches in order. No two of these may run at the same time."""
+
+    def recorder(self) -> Chainer:
+        """Like `chain`, for launches that have run before, and with memory of its own.
+
+        On a GPU it records them at once, or raises a `CaptureError`.
+        """
+        return self.chain
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """`prepare` and `launch` are called inside this."""
+        """The context in which `prepare` and `launch` are called."""
         yield
 
     def prepare(self, kernels: Iterable[Kernel]) -> None:  # noqa: B027
         """Starts building these in the background, in place of any that are still waiting."""
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        """Afterwards `launch` neither waits for these nor needs to be inside `building`."""
+        """Builds and loads these, so that `launch` needs no `building` for them."""
         for kernel in kernels:
             self.launch(kernel, ())
 
     def selected(self) -> AbstractContextManager[object]:
-        """Inside this, its device is the current one."""
+        """A context in which its device is the current one."""
         return nullcontext()
 
     def is_capturing(self) -> bool:
@@ -69,7 +79,7 @@ class Backend(ABC):
         ]
 
     def warm_up(self, call: LibraryCall) -> None:  # noqa: B027
-        """Readies it for `chain`. It may run, and raise a `FuserError`."""
+        """Readies a library call for `chain`. It may run, and raise a `FuserError`."""
 
     def recycling(self, memories: Iterable[torch.Tensor]) -> list[Action]:
         """What to launch where these parts of the arena pass from one use to the next."""

@@ -19,6 +19,8 @@ _TIPPED_SHARE = 0.01
 _FP8_FLOOR = 2e-2
 # Tensors are compared in pieces, each of which is widened to float64.
 _PIECE_ELEMENTS = 1 << 20
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MULTIPLIER = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,24 @@ class Limits:
             largest = errors.topk(count, sorted=False)
             errors[largest.indices] = largest.values.where(largest.values.isnan(), 0)
         return torch.stack([errors.norm(), expected.nan_to_num(0, 0, 0).norm()])
+
+
+def is_finite(tensor: Tensor) -> bool:
+    pieces = boxes(tensor.shape, _PIECE_ELEMENTS)
+    return all(tensor[box].double().isfinite().all() for box in pieces)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """A hash of a tensor's bits, on its device: keeping a copy to compare would take memory."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    bits, total = tensor.view(_INTEGERS[tensor.itemsize]), tensor.new_zeros((), dtype=torch.int64)
+    for box in boxes(tensor.shape, _PIECE_ELEMENTS):
+        piece = bits[box].flatten()
+        # With an odd factor for each position, changes to a few elements do not cancel.
+        factors = torch.arange(1, 2 * len(piece), 2, device=piece.device)
+        total = total * _MULTIPLIER + factors.mul_(factors * factors).mul_(piece).sum()
+    return total
 
 
 def uses_tf32(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,23 +10,27 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
-from triton._C.libtriton import get_cache_invalidating_env_vars
 
 from fuser.codegen.body import Pointer
 from fuser.codegen.kernels import Kernel
+from fuser.compat.triton_compiler import compiler_settings
 from fuser.errors import FuserError
 from fuser.runtime.cache import Cache
 from fuser.runtime.descriptors import descriptor_type
+from fuser.runtime.failures import ResourceError
 from fuser.runtime.jobs import Binary, Job
 from fuser.targets import Target
 
 _MOST_WORKERS = 32
 # Seconds to wait for another process's binary: that process may have been suspended.
 _PATIENCE = 120
+# How a worker ends when a kernel crashes the compiler. Any other end is the machine's doing.
+_CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
 _ELEMENT_TYPES = {
     **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
     **{torch.float8_e4m3fn: "fp8e4nv", torch.float8_e4m3fnuz: "fp8e4b8"},
@@ -57,14 +62,21 @@ def job_for(kernel: Kernel, target: Target) -> Job:
     return Job(kernel.name, kernel.source, pointers, machine, options, is_amd and kernel.near)
 
 
+class _Worker(NamedTuple):
+    """A worker process, and the file that has its standard error."""
+
+    process: subprocess.Popen[str]
+    log: Path
+
+
 class Compiler:
-    """Workers start when a kernel is not in the cache, and none outlives the `with` block."""
+    """A pool of compile workers. They start on a cache miss, and end with the `with` block."""
 
     def __init__(self, target: Target) -> None:
         self.target, self._cache = target, Cache()
         self._futures: dict[str, Future[Binary]] = {}
         self._threads = ThreadPoolExecutor(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
-        self._workers: dict[int, subprocess.Popen[str]] = {}
+        self._workers: dict[int, _Worker] = {}
         self._resources = ExitStack()
         self._starting = threading.Lock()
         self._closed = False
@@ -76,7 +88,7 @@ class Compiler:
         with self._starting:
             self._closed = True
             for worker in self._workers.values():
-                worker.kill()
+                worker.process.kill()
         self._threads.shutdown(cancel_futures=True)
         with suppress(BrokenPipeError):
             self._resources.close()
@@ -95,7 +107,7 @@ class Compiler:
 
     def _binary(self, kernel: Kernel) -> Binary:
         job = asdict(job_for(kernel, self.target))
-        key = "binary", job, triton.__version__, sorted(get_cache_invalidating_env_vars().items())
+        key = "binary", job, triton.__version__, compiler_settings()
         reply = self._cache.get(key) or self._built(key, job)
         if isinstance(reply, str):
             raise self._failure(kernel, f"does not compile: {reply}")
@@ -108,7 +120,7 @@ class Compiler:
         return binary
 
     def _built(self, key: Any, job: dict[str, Any]) -> Any:
-        """By this process, unless another is at it already."""
+        """Compiles the job, or waits for another process that is compiling it."""
         for seconds_left in reversed(range(_PATIENCE)):
             with self._cache.claimed(key, patience=1) as granted:
                 if granted or not seconds_left:
@@ -129,35 +141,41 @@ class Compiler:
 
     def _ask(self, job: dict[str, Any]) -> Any:
         """The worker's reply: a binary's fields, or the text of an error."""
-        worker = self._worker()
+        worker, log = self._worker()
         assert worker.stdin and worker.stdout
         with suppress(BrokenPipeError):
             print(json.dumps(job), file=worker.stdin, flush=True)
         line = worker.stdout.readline()
-        return (
-            json.loads(line)
-            if line.endswith("\n")
-            else f"its worker died with status {worker.wait()}"
+        if line.endswith("\n"):
+            return json.loads(line)
+        status, last_words = worker.wait(), log.read_text(errors="replace").strip().split("\n")[-1]
+        if -status in _CRASHES:
+            return f"the compiler crashed with {signal.Signals(-status).name}: {last_words}"
+        killed = "was killed, as happens when the machine runs out of memory"
+        raise ResourceError(
+            f"a compile worker {killed if status == -signal.SIGKILL else f'failed: {last_words}'}",
+            remedy="Check the free memory and disk space. Fewer cores (taskset) need less memory.",
         )
 
-    def _worker(self) -> subprocess.Popen[str]:
-        """This thread's own: not forked, which CUDA forbids, and not importing `__main__`."""
+    def _worker(self) -> _Worker:
+        """This thread's worker: not forked, which CUDA forbids, and not importing `__main__`."""
         thread = threading.get_ident()
         with self._starting:
             if not self._closed and (
-                thread not in self._workers or self._workers[thread].poll() is not None
+                thread not in self._workers or self._workers[thread].process.poll() is not None
             ):
                 folder = self._resources.enter_context(
                     tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
                 )
                 settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
+                log = Path(folder, "stderr")
                 worker = subprocess.Popen(
                     [sys.executable, "-P", "-m", "fuser.runtime.worker"],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
+                    stderr=self._resources.enter_context(log.open("w")),
                     text=True,
                     env=os.environ | settings | {"TRITON_CACHE_DIR": folder, "TMPDIR": folder},
                 )
-                self._workers[thread] = self._resources.enter_context(worker)
+                self._workers[thread] = _Worker(self._resources.enter_context(worker), log)
             return self._workers[thread]

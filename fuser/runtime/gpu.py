@@ -3,31 +3,30 @@
 import base64
 import functools
 import json
-import tempfile
-import threading
+import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from fuser.codegen.kernels import Kernel
-from fuser.collector import collector_paused
+from fuser.compat.triton_compiler import kernel_from_binary
 from fuser.errors import FuserError
-from fuser.runtime.backend import Action, Backend, LibraryCall
+from fuser.runtime.backend import Action, Backend, Chainer, LibraryCall
 from fuser.runtime.compiler import Compiler, job_for
 from fuser.runtime.descriptors import described
+from fuser.runtime.failures import ResourceError
+from fuser.runtime.graphs import Recorder, Replay
 from fuser.runtime.jobs import Binary
 from fuser.targets import Target
 
-# PyTorch allows a process one capture at a time.
-_recording = threading.Lock()
-
 
 class Gpu(Backend):
+    """The backend for CUDA and ROCm devices."""
+
     def __init__(self, device: torch.device, target: Target) -> None:
         super().__init__(device, target)
         self._binaries: dict[str, Binary] = {}
@@ -72,6 +71,13 @@ class Gpu(Backend):
             runner = loaded[kernel.programs, 1, 1]
         except OutOfResources as error:
             raise FuserError(f"{kernel.name} ({kernel.config}) does not fit: {error}") from None
+        except (OSError, subprocess.CalledProcessError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+                raise
+            raise ResourceError(
+                f"Triton cannot build its kernel launcher with the C compiler: {error}",
+                remedy="Install gcc or clang, and Python's headers (python3-dev), or set CC.",
+            ) from error
         self._loaded[key] = loaded
         return _Launch(kernel, tensors, runner)
 
@@ -81,7 +87,14 @@ class Gpu(Backend):
             call()
 
     def chain(self, launches: Sequence[Action]) -> Action:
-        return _Replay(launches)
+        return Replay(launches, self._recorder)
+
+    def recorder(self) -> Chainer:
+        return Recorder(self.device).record
+
+    @functools.cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self.device)
 
     def host_flags(self, count: int) -> torch.Tensor:
         return super().host_flags(count).pin_memory()
@@ -89,6 +102,8 @@ class Gpu(Backend):
 
 @dataclass(frozen=True)
 class _Launch:
+    """A loaded kernel with its arguments."""
+
     kernel: Kernel
     tensors: Sequence[torch.Tensor]
     runner: Callable[..., None]
@@ -100,76 +115,7 @@ class _Launch:
 def compiled_kernel(
     kernel: Kernel, binary: Binary, target: Target, overlapping: bool = False
 ) -> CompiledKernel:
-    """Triton's handle on a binary. It reads its files at once, so they need not stay."""
-    # Overlap is an attribute of the launch, so one binary serves with it and without.
+    """Overlap is an attribute of the launch, so one binary serves with it and without."""
     metadata = json.loads(binary.metadata) | ({"launch_pdl": True} if overlapping else {})
-    contents = {
-        "json": json.dumps(metadata).encode(),
-        binary.extension: base64.b64decode(binary.code),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        files = {f"kernel.{kind}": str(Path(folder, f"kernel.{kind}")) for kind in contents}
-        for path, data in zip(files.values(), contents.values(), strict=True):
-            Path(path).write_bytes(data)
-        return CompiledKernel(job_for(kernel, target).ast_source(), files, kernel.key)
-
-
-def record_graph(launches: Sequence[Action]) -> torch.cuda.CUDAGraph:
-    """Kernels allocate nothing, so this skips `torch.cuda.graph`'s wait and emptied cache.
-
-    Any library call among the launches must have run before, on this thread.
-    """
-    allocates = any(isinstance(launch, LibraryCall) for launch in launches)
-    graph = torch.cuda.CUDAGraph()
-    stream = _recording_stream(torch.cuda.current_device())
-    memory = _own_workspaces() if allocates else nullcontext()
-    # Freeing an old graph or module in the middle of a capture would invalidate the capture.
-    with _recording, collector_paused(), memory, torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph.capture_end()
-    return graph
-
-
-@contextmanager
-def _own_workspaces() -> Iterator[None]:
-    """Makes a graph take cuBLAS's workspace from its own pool, and share it with no other graph.
-
-    PyTorch keeps one for each stream, and frees it with any graph that was recorded there.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()  # a capture cannot reclaim the pools of graphs that are gone
-    try:
-        yield
-    except RuntimeError as error:
-        raise FuserError(
-            f"a library call cannot be recorded in a graph: {error}",
-            remedy="Compile with libraries=False to use generated kernels alone.",
-        ) from error
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-@functools.cache
-def _recording_stream(device: int) -> torch.cuda.Stream:
-    """Streams come round from a small pool, so a new one each time would soon be a caller's."""
-    return torch.cuda.Stream(device)
-
-
-class _Replay:
-    def __init__(self, launches: Sequence[Action]) -> None:
-        self._launches = launches
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self) -> None:
-        in_callers_graph = torch.cuda.is_current_stream_capturing()
-        if self._graph is not None and not in_callers_graph:
-            self._graph.replay()
-            return
-        for launch in self._launches:
-            launch()
-        if not in_callers_graph:
-            self._graph = record_graph(self._launches)
+    source, code = job_for(kernel, target).ast_source(), base64.b64decode(binary.code)
+    return kernel_from_binary(source, metadata, binary.extension, code, kernel.key)

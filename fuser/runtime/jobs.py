@@ -1,4 +1,4 @@
-"""A kernel as Triton is asked to compile it, and what comes back. Nothing here imports PyTorch."""
+"""A compile job and its result, as workers exchange them. Nothing here imports PyTorch."""
 
 import linecache
 import threading
@@ -7,13 +7,16 @@ from typing import Any
 
 import triton
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
+
+from fuser.compat.triton_compiler import ast_source
 
 _loading = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Job:
+    """A kernel's source, with all that Triton needs to compile it."""
+
     name: str
     source: str
     # For each pointer, its Triton type, and whether it is on a 16-byte boundary. The parameters
@@ -36,13 +39,12 @@ class Job:
             + [["tt.pointer_range", 32]] * (self.buffers and kind.startswith("*"))
             for n, (kind, on_16) in enumerate(self.pointers)
         }
-        dialect = GluonASTSource if function.is_gluon() else ASTSource
-        return dialect(function, types, attrs=promises)
+        return ast_source(function, types, promises)
 
 
 @dataclass(frozen=True)
 class Binary:
-    """`code` is base64, and `metadata` is Triton's own JSON about it."""
+    """A compiled kernel. `code` is base64, and `metadata` is Triton's own JSON about it."""
 
     code: str
     extension: str
@@ -54,7 +56,7 @@ class Binary:
 
 
 def load_function(name: str, source: str) -> Any:
-    """Triton reads a function's text through `linecache`, so no file has to be written."""
+    """The kernel that the source defines. Triton reads its text from `linecache`, not a file."""
     filename = f"/fuser/{name}.py"
     namespace: dict[str, Any] = {"__name__": "fuser_kernel"}
     with _loading, triton.knobs.runtime.scope():

@@ -79,6 +79,8 @@ class Schedule:
     choices: Choices
     # Whether each launch may start before the last has ended. Only the tuner sets this.
     overlapped: bool = False
+    # Whether the tuner was cut short, so that a later compile may find a faster schedule.
+    provisional: bool = False
 
     @property
     def generated(self) -> list[Generated]:

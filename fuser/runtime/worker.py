@@ -19,7 +19,7 @@ _PROCESSOR_REGISTERS, _THREAD_REGISTERS = 65536, 255
 
 
 def build(job: Job) -> Binary:
-    """ptxas may spill with registers to spare, unless it is told how many it can have."""
+    """Compiles a job, twice if it spills: ptxas may have had registers to spare."""
     binary = _compile(job)
     if job.target[0] != "cuda" or not binary.spilled_bytes:
         return binary
@@ -73,6 +73,8 @@ def main() -> None:
     for line in sys.stdin:
         try:
             reply: object = asdict(build(Job(**json.loads(line))))
+        except (OSError, MemoryError):  # not the kernel's fault, so the worker ends
+            raise
         except Exception as error:
             reply = f"{type(error).__name__}: {error}"
         print(json.dumps(reply), file=replies, flush=True)

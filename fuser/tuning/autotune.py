@@ -1,13 +1,14 @@
 """The tuner's entry point: from an untuned schedule to the schedule to run."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Hashable
 
 import torch
 
 from fuser.fusion.choices import Choices
 from fuser.runtime.backend import Backend
 from fuser.runtime.kernel_cache import KernelCache
-from fuser.runtime.schedule import Schedule
+from fuser.runtime.schedule import Generated, Schedule
 from fuser.tuning import clock
 from fuser.tuning.replays import Replay, ReplayTuner
 from fuser.tuning.tuner import Tuner
@@ -33,11 +34,32 @@ def autotune(
     it is verified, and only its overlap is timed.
     """
     card = torch.cuda.get_device_name(backend.device)
-    tuner = Tuner(backend, card, "off" if donor else effort, clock.gpu_clock, libraries=libraries)
-    if donor and effort != "off":
-        schedule = donor.verified(schedule, tuner.passes)
-    schedule = tuner.tuned(schedule)
+    tuner = Tuner(backend, card, effort, clock.gpu_clock, libraries=libraries)
     replays = ReplayTuner(plan, tuner.tuned, bind, clock.device_time_us, card)
+    if effort == "off":
+        return tuner.tuned(schedule)
     if donor:
-        return replays.overlapped_if_proved(schedule) if donor.tuned.overlapped else schedule
-    return schedule if effort == "off" else replays.best(schedule)
+        backend.prepare(schedule.kernels)
+        schedule = _verified(schedule, donor, tuner)
+        return replays.overlapped_if_faster(schedule) if donor.tuned.overlapped else schedule
+    schedule = replays.best(tuner.tuned(schedule))
+    if schedule.provisional:
+        causes = dict.fromkeys(tuner.unfinished.values()) or ["memory ran out"]
+        logging.getLogger("fuser").warning(
+            "tuning stopped early, as %s. Left to time: %d kernels, and the fusion choices. "
+            "Every kernel in the plan is verified, and the next compile goes on from here.",
+            " and ".join(causes),
+            len(tuner.unfinished),
+        )
+    return schedule
+
+
+def _verified(schedule: Schedule, donor: KernelCache, tuner: Tuner) -> Schedule:
+    """Each binary is verified at its first use, and so is whatever replaces a wrong one."""
+    right: dict[Hashable, Generated] = {}
+
+    def passes(step: Generated) -> bool:
+        right[step.signature] = tuner.verified(step)
+        return right[step.signature] is step
+
+    return donor.verified(schedule, passes).with_steps(right)

@@ -1,6 +1,5 @@
-"""Decides by whole replays what no single kernel can show: close calls in fusion, and overlap."""
+"""Times whole replays, to decide what no single kernel can show: fusion choices, and overlap."""
 
-import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,16 +11,19 @@ from torch import Tensor
 
 from fuser.errors import FuserError
 from fuser.fusion.choices import USUAL, Choices
-from fuser.runtime.binding import memory_of
 from fuser.runtime.cache import Cache
+from fuser.runtime.comparison import checksum
+from fuser.runtime.failures import ResourceError, is_out_of_memory
 from fuser.runtime.schedule import Schedule
 
 # One call, on the caller's own arguments. It changes nothing outside its arena.
 Replay = Callable[[], Sequence[Tensor]]
 
+_log = logging.getLogger("fuser")
+
 _REPLAYS = 20
-# Below this much work for each launch, a plan is bound by its launches, and all close calls
-# matter. Above it, only those that save a trip through memory do.
+# Below this much work for each launch, a plan is bound by its launches, and all choices matter.
+# Above it, only those that save a trip through memory do.
 _LATENCY_BOUND_FLOPS = 1 << 30
 _SAVING_TRAFFIC = {"own_queries"}
 # Another plan must win by more than the noise.
@@ -32,7 +34,11 @@ _PATIENCE = 300
 
 @dataclass(frozen=True)
 class ReplayTuner:
-    """`plan` makes an untuned schedule, `tune` chooses its configs, and `bind` gives it memory."""
+    """Chooses among whole plans, by the time of a call on the caller's arguments.
+
+    `plan` makes an untuned schedule, `tune` chooses its configs, and `bind` gives it memory. A plan
+    with fallbacks is left as it is, since replaying it might use up random numbers.
+    """
 
     plan: Callable[[Choices], Schedule]
     tune: Callable[[Schedule], Schedule]
@@ -41,25 +47,26 @@ class ReplayTuner:
     card: str
 
     def best(self, usual: Schedule) -> Schedule:
-        """`usual` is the tuned plan for the usual choices.
-
-        A plan with fallbacks is left as it is, as replaying it might use up random numbers.
-        """
-        if len(usual.generated) != len(usual.steps) or len(_launches(usual)) < 2:
+        """`usual` is the tuned plan for the usual choices. Only a finished search is recorded."""
+        if not _can_replay(usual) or len(_launches(usual)) < 2:
             return usual
-        cache, key = Cache(), ("replays", _launches(usual), self.card, triton.__version__)
+        cache, key = Cache(), ("plans", _launches(usual), self.card, triton.__version__)
         if schedule := self._recorded(usual, cache.get(key)):
             return schedule
         with cache.claimed(key, _PATIENCE):  # another process may be at the same search
             if schedule := self._recorded(usual, cache.get(key)):
                 return schedule
-            try:
-                choices, schedule = self._search(usual)
-            except FuserError:  # an index is out of range, as the call will say
+            if (schedule := self._search(usual)) is None:
                 return usual
-            found = {"launches": _launches(schedule), "overlapped": schedule.overlapped}
-            cache.put(key, found | {"choices": asdict(choices)})
+            if not schedule.provisional:
+                found = {"launches": _launches(schedule), "overlapped": schedule.overlapped}
+                cache.put(key, found | {"choices": asdict(schedule.choices)})
         return schedule
+
+    def overlapped_if_faster(self, schedule: Schedule) -> Schedule:
+        """For a schedule whose choices are already made."""
+        timed = self._timed(schedule) if _can_replay(schedule) else None
+        return timed[1] if timed else schedule
 
     def _recorded(self, usual: Schedule, record: dict[str, Any] | None) -> Schedule | None:
         if not record:
@@ -69,47 +76,63 @@ class ReplayTuner:
         is_proved = _launches(schedule) == record["launches"]  # for these very kernels
         return replace(schedule, overlapped=record["overlapped"]) if is_proved else None
 
-    def overlapped_if_proved(self, schedule: Schedule) -> Schedule:
-        if len(schedule.generated) == len(schedule.steps):
-            with contextlib.suppress(FuserError):  # an index is out of range, as the call will say
-                return self._timed(schedule)[1]
-        return schedule
-
-    def _search(self, usual: Schedule) -> tuple[Choices, Schedule]:
-        choices, (time, best) = USUAL, self._timed(usual)
+    def _search(self, usual: Schedule) -> Schedule | None:
+        """Flips each choice in turn, and keeps what wins. None if the call itself fails."""
+        if (timed := self._timed(usual)) is None:
+            return None
+        time, best = timed
         flops = sum(group.flops for step in usual.steps for group in step.bundle)
         latency_bound = flops <= _LATENCY_BOUND_FLOPS * len(_launches(usual))
         for name, usually in asdict(USUAL).items():
-            if latency_bound or name in _SAVING_TRAFFIC:
-                other = replace(choices, **{name: not usually})
-                if _signatures(schedule := self.plan(other)) != _signatures(best):
-                    its_time, schedule = self._timed_if_tunable(schedule)
-                    if its_time < _MARGIN * time:
-                        choices, time, best = other, its_time, schedule
-        return choices, best
+            if best.provisional or not (latency_bound or name in _SAVING_TRAFFIC):
+                continue
+            other = self.plan(replace(best.choices, **{name: not usually}))
+            if _signatures(other) != _signatures(best):
+                its_time, other = self._tuned_and_timed(other)
+                if its_time < _MARGIN * time:
+                    time, best = its_time, other
+                elif other.provisional:
+                    best = replace(best, provisional=True)
+        return best
 
-    def _timed_if_tunable(self, schedule: Schedule) -> tuple[float, Schedule]:
+    def _tuned_and_timed(self, schedule: Schedule) -> tuple[float, Schedule]:
         try:
             schedule = self.tune(schedule)
         except FuserError as error:
-            logging.getLogger("fuser").warning("dropped a plan: %s", error.cause)
+            if is_out_of_memory(error):
+                return torch.inf, replace(schedule, provisional=True)
+            if isinstance(error, ResourceError):
+                raise
+            _log.warning("dropped a plan: %s", error.cause)
             return torch.inf, schedule
-        return self._timed(schedule)
+        return self._timed(schedule) or (torch.inf, schedule)
 
-    def _timed(self, schedule: Schedule) -> tuple[float, Schedule]:
+    def _timed(self, schedule: Schedule) -> tuple[float, Schedule] | None:
         """Launches overlap only if every replay then gives the same bits as without, and sooner."""
-        replay = self.bind(schedule)
-        expected, time = replay(), self.clock(replay)
-        if schedule.target.can_overlap:
-            try:
+        time = torch.inf
+        try:
+            replay = self.bind(schedule)
+            expected, time = _checksums(replay()), self.clock(replay)
+            if schedule.target.can_overlap:
                 replay = self.bind(overlapped := replace(schedule, overlapped=True))
-                if not all(_same(replay(), expected) for _ in range(_REPLAYS)):
-                    raise RuntimeError("replays differ")
-                if (its_time := self.clock(replay)) < time:
+                if any(_checksums(replay()) != expected for _ in range(_REPLAYS)):
+                    _log.warning("launches will not overlap: replays differ")
+                elif (its_time := self.clock(replay)) < time:
                     return its_time, overlapped
-            except RuntimeError as error:  # an old driver cannot record such launches in a graph
-                logging.getLogger("fuser").warning("launches will not overlap: %s", error)
+        except (FuserError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                return time, replace(schedule, provisional=True)
+            if isinstance(error, RuntimeError) and time < torch.inf:  # as under an old driver
+                _log.warning("launches will not overlap: %s", error)
+            elif isinstance(error, ResourceError | RuntimeError):
+                raise
+            else:
+                return None  # an index is out of range, as the call will say
         return time, schedule
+
+
+def _can_replay(schedule: Schedule) -> bool:
+    return len(schedule.generated) == len(schedule.steps)
 
 
 def _launches(schedule: Schedule) -> list[str]:
@@ -124,6 +147,5 @@ def _signatures(schedule: Schedule) -> list[object]:
     return [step.signature for step in schedule.generated]
 
 
-def _same(a: Sequence[Tensor], b: Sequence[Tensor]) -> bool:
-    bits = ([memory_of(tensor).view(torch.uint8) for tensor in side] for side in (a, b))
-    return all(map(torch.equal, *bits))
+def _checksums(results: Sequence[Tensor]) -> list[int]:
+    return [int(checksum(result)) for result in results]

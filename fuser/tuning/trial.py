@@ -1,7 +1,8 @@
-"""Runs a step's candidates on made-up data of their own, and holds them to the reference."""
+"""Runs a step's candidates on random inputs, and compares them with the reference evaluator."""
 
+import functools
 import math
-from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -10,67 +11,82 @@ from fuser.codegen.configs import can_race
 from fuser.errors import FuserError
 from fuser.fusion.group import Group
 from fuser.fusion.siblings import Bundle
-from fuser.ir.nodes import Constant, Node, Weight
+from fuser.ir.index import Shape
+from fuser.ir.nodes import Node, Weight
 from fuser.ir.reference import evaluate_nodes
-from fuser.runtime.backend import Action, Backend
+from fuser.runtime.backend import Action, Backend, Chainer
 from fuser.runtime.binding import launches_of, memory_of, strided_copy
-from fuser.runtime.comparison import Limits
+from fuser.runtime.comparison import Limits, checksum, is_finite
 from fuser.runtime.schedule import Generated
+from fuser.tuning.clock import Benchmark
+from fuser.tuning.inputs import draws
 
 _LEAST_TOLERANCE = 1e-4
+# Where ops magnify rounding errors, a kernel may have this multiple of the error of plain PyTorch.
+_EAGER_MARGIN = 4
 # A race shows as bits that change from run to run.
 _RUNS, _RUNS_IF_IT_CAN_RACE = 3, 20
-_COLD_COPIES, _COLD_BYTES = 8, 128 << 20
+_COLD_COPIES, _COLD_BYTES = 8, 64 << 20
 
 
 class Trial:
-    """The caller's tensors and the model's are never touched."""
+    """Random inputs for one step, with their expected results. It uses none of the user's tensors.
 
-    def __init__(self, bundle: Bundle, backend: Backend) -> None:
-        self._backend = backend
-        self._generator = torch.Generator(backend.device).manual_seed(0)
-        self._strides = {node: s for group in bundle for node, s in group.strides.items()}
-        self._outputs = {node: self._empty(node) for group in bundle for node in group.outputs}
+    `record` makes its graphs.
+    """
+
+    def __init__(self, bundle: Bundle, backend: Backend, record: Chainer | None = None) -> None:
+        self._backend, self._record, device = backend, record or backend.recorder(), backend.device
         self._limits = {node: Limits.of_group(group) for group in bundle for node in group.outputs}
-        for inputs in self._draws([node for node in self._strides if node not in self._outputs]):
-            try:
-                expected = self._reference(inputs)
-            except FuserError:  # an index is out of range
-                continue
-            self._inputs, self._expected = inputs, expected
-            if all(value.double().isfinite().all() for value in expected.values()):
-                break
-        if not hasattr(self, "_expected"):
-            raise FuserError("no made-up indices are in range")
+        strides = {node: s for group in bundle for node, s in group.strides.items()}
+        self._draw({node: s for node, s in strides.items() if node not in self._limits})
+        self._last_verified: Generated | None = None
+        self._outputs = {
+            node: torch.empty_strided(node.shape, strides[node], dtype=node.dtype, device=device)
+            for node in self._limits
+        }
 
     def verify(self, step: Generated) -> None:
         """Raises a `FuserError` that says how the candidate is wrong."""
+        if step is self._last_verified:
+            return
         scratch = self._scratch(step)
-        run = self._backend.chain(self._launches(step, self._inputs, scratch))
-        first: dict[Node, Tensor] = {}
-        for _ in range(_RUNS_IF_IT_CAN_RACE if can_race(step.config) else _RUNS):
+        launches = self._launches(step, self._inputs, scratch)
+
+        def checksums(launches: list[Action]) -> Tensor:
             for tensor in (*self._outputs.values(), *scratch.values()):
                 memory_of(tensor).view(torch.uint8).fill_(0xFF)  # NaN in every float type
-            run()
-            for node, result in self._outputs.items():
-                bits = memory_of(result).view(torch.uint8)
-                if node not in first:
-                    first[node] = bits.clone()
-                    _compare(result, self._expected[node], self._limits[node])
-                elif not torch.equal(bits, first[node]):
-                    raise FuserError("its result changes from run to run")
+            for launch in launches:
+                launch()
+            return torch.stack([checksum(result) for result in self._outputs.values()])
 
-    def repetitions(self, step: Generated) -> list[list[Action]]:
-        """The step's launches several times over, on copies of its weights: a model's are cold."""
-        if not hasattr(self, "_cold"):
-            weights = [node for node in self._inputs if isinstance(node, Weight)]
-            copies = min(_COLD_COPIES, _COLD_BYTES // max(1, sum(w.nbytes for w in weights)))
-            fresh = ({w: strided_copy(self._inputs[w]) for w in weights} for _ in range(1, copies))
-            self._cold = [self._inputs, *(self._inputs | each for each in fresh)]
-        scratch = self._scratch(step)
-        launches = (self._launches(step, inputs, scratch) for inputs in self._cold)
-        # A repetition's first launch follows the last of the one before it.
-        return [self._backend.overlapped([each[-1], *each]) for each in launches]
+        first = checksums(launches)
+        for node in self._outputs:
+            self._compare(node)
+        if step.config.library:  # it may behave differently in a graph
+            launches = [self._record(launches)]
+        for _ in range(1, _RUNS_IF_IT_CAN_RACE if can_race(step.config) else _RUNS):
+            if not torch.equal(checksums(launches), first):
+                raise FuserError("its result changes from run to run")
+        self._last_verified = step
+
+    def benchmark(self, step: Generated) -> Benchmark:
+        """A verified step several times over, on copies of its weights: a model's are cold."""
+        scratch, chained = self._scratch(step), list[Action]()
+        for inputs in self._cold_inputs:
+            launches = self._launches(step, inputs, scratch)
+            # A repetition's first launch follows the last of the one before it.
+            chained += self._backend.overlapped([launches[-1], *launches])
+        held = (self._outputs, scratch, *self._cold_inputs)
+        nbytes = sum({id(t): t.nbytes for tensors in held for t in tensors.values()}.values())
+        return Benchmark(self._record(chained), len(self._cold_inputs), nbytes)
+
+    @functools.cached_property
+    def _cold_inputs(self) -> list[dict[Node, Tensor]]:
+        weights = [node for node in self._inputs if isinstance(node, Weight)]
+        copies = min(_COLD_COPIES, _COLD_BYTES // max(1, sum(w.nbytes for w in weights)))
+        fresh = ({w: strided_copy(self._inputs[w]) for w in weights} for _ in range(1, copies))
+        return [self._inputs, *(self._inputs | each for each in fresh)]
 
     def _launches(
         self, step: Generated, inputs: dict[Node, Tensor], scratch: dict[Group, Tensor]
@@ -88,55 +104,52 @@ class Trial:
             if n
         }
 
-    def _empty(self, node: Node) -> Tensor:
-        return torch.empty_strided(
-            node.shape, self._strides[node], dtype=node.dtype, device=self._backend.device
-        )
+    def _draw(self, strides: dict[Node, Shape]) -> None:
+        """Takes the first inputs whose indices are in range and whose results are finite.
 
-    def _draws(self, nodes: list[Node]) -> Iterator[dict[Node, Tensor]]:
-        """Ever tamer inputs: for roots and divisors, and then for indices into short tables."""
-        for lowest, integers in ((-1.0, (0, 2)), (0.25, (0, 2)), (0.25, (1, 3)), (0.25, (0, 1))):
-            yield {node: self._drawn(node, lowest, integers) for node in nodes}
-
-    def _drawn(self, node: Node, lowest: float, integers: tuple[int, int]) -> Tensor:
-        if isinstance(node, Constant):
-            return node.data.to(self._backend.device, copy=True)
-        tensor = self._empty(node)
-        memory = memory_of(tensor)
-        values = torch.rand(
-            memory.shape, generator=self._generator, device=memory.device, dtype=torch.float32
-        )
-        if node.dtype.is_floating_point:
-            # A vector of weights may be a variance; a matrix is scaled as a trained one is.
-            low = 0.25 if isinstance(node, Weight) and node.rank == 1 else lowest
-            scale = (
-                (node.numel / node.shape[0]) ** -0.5
-                if isinstance(node, Weight) and node.rank
-                else 1
-            )
-            memory.copy_(values.mul_(1 - low).add_(low).mul_(scale))
-        else:
-            memory.copy_(values.mul_(integers[1] - integers[0]).add_(integers[0]).floor_())
-        return tensor
-
-    def _reference(self, inputs: dict[Node, Tensor]) -> dict[Node, Tensor]:
+        Failing that, it takes the first of all, and a kernel must agree on where NaNs come out.
+        """
         # In fp32 the reference would follow the process's own TF32 switch.
         exact = _LEAST_TOLERANCE in map(_tolerance, self._limits.values())
         floats = torch.float64 if exact else torch.float32
-        values = evaluate_nodes(list(self._outputs), inputs, floats=floats)
-        return {
-            node: value.to(node.dtype) for node, value in zip(self._outputs, values, strict=True)
-        }
+        for inputs in draws(strides, self._backend.device):
+            self._inputs = inputs
+            with suppress(FuserError):  # an index is out of range
+                self._expected = self._reference(floats, strict=True)
+                if all(map(is_finite, self._expected.values())):
+                    return
+                del self._expected
+        del self._inputs, inputs
+        self._inputs = next(draws(strides, self._backend.device))
+        self._expected = self._reference(floats)
+
+    def _reference(self, floats: torch.dtype | None, strict: bool = False) -> dict[Node, Tensor]:
+        outputs, device = list(self._limits), self._backend.device
+        values = evaluate_nodes(
+            outputs, self._inputs, floats=floats, rounded=True, device=device, strict=strict
+        )
+        return dict(zip(outputs, values, strict=True))
+
+    @functools.cached_property
+    def _eager(self) -> dict[Node, Tensor]:
+        """The results with each op rounded to its own type, as in PyTorch."""
+        return self._reference(None)
+
+    def _compare(self, node: Node) -> None:
+        limits, result, expected = self._limits[node], self._outputs[node], self._expected[node]
+        error = limits.error(result, expected)
+        if error <= _tolerance(limits):
+            return
+        eager = self._eager[node]
+        if error <= _EAGER_MARGIN * limits.error(eager, expected) < math.inf:
+            return
+        if limits.error(result, eager) <= _tolerance(limits):  # it may overflow as PyTorch does
+            return
+        if math.isnan(error):
+            raise FuserError("it has NaNs where the reference has none, or the reverse")
+        raise FuserError(f"its relative error is {error:.1e}")
 
 
 def _tolerance(limits: Limits) -> float:
-    """More than fuser promises, as made-up data is less kind than a model's."""
+    """More than fuser promises, as random data is less kind than a model's."""
     return max(2 * limits.floor, _LEAST_TOLERANCE)
-
-
-def _compare(result: Tensor, expected: Tensor, limits: Limits) -> None:
-    error = limits.error(result, expected)
-    if math.isnan(error):
-        raise FuserError("it has NaNs where the reference has none, or the reverse")
-    if error > _tolerance(limits):
-        raise FuserError(f"its relative error is {error:.1e}")

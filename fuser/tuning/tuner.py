@@ -1,59 +1,43 @@
-"""Measures the cost model's first few configs for each distinct kernel, within a time budget."""
+"""Verifies each distinct kernel of a schedule, and times its candidates within a budget."""
 
-import itertools
+import functools
 import logging
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import asdict, replace
 
 import torch
 import triton
 from rich.console import Console
 from rich.progress import track
 
-from fuser.codegen.configs import estimate_us, needs_measuring, ranked_configs
 from fuser.errors import FuserError
-from fuser.fusion.large_tiles import specialised_configs
 from fuser.runtime.backend import Backend
 from fuser.runtime.cache import Cache
-from fuser.runtime.libraries.offers import library_configs
+from fuser.runtime.failures import CaptureError, ResourceError, is_out_of_memory
 from fuser.runtime.schedule import Generated, Schedule
 from fuser.targets.config import Config
 from fuser.tuning.clock import Clock
+from fuser.tuning.records import DROPPED, Record
+from fuser.tuning.search import EFFORTS, Search, time_scale
 from fuser.tuning.trial import Trial
 
 _log = logging.getLogger("fuser")
 
+# Rivals for each kernel in the first round. The second has all that still seem promising.
+_FIRST_RIVALS = 2
 
-@dataclass(frozen=True)
-class Effort:
-    """Candidates for a kernel that multiplies, and for one that does not; and seconds in all."""
-
-    for_products: int
-    for_others: int
-    seconds: float
-    # They have never run on a GPU, and one that hung or strayed would end the user's process.
-    tries_specialised: bool = False
-
-
-EFFORTS = {
-    "off": Effort(1, 1, 0),
-    "quick": Effort(8, 4, 60),
-    "full": Effort(48, 16, 1800, tries_specialised=True),
-}
-
-# A kernel that moves less than this takes as long as its launch, whatever its config.
-_NEGLIGIBLE_BYTES = 64 << 10
-_MOST_TILES = 16
-# How far down the ranking to look for a config that builds.
-_MOST_RETRIES = 8
-
-# A step, and its candidates.
-_Contest = tuple[Generated, list[Generated]]
+# A search, and the configs to try in one round.
+_Task = tuple[Search, list[Config]]
 
 
 class Tuner:
+    """Chooses kernels' configs. Use it inside the backend's `building()`.
+
+    One budget covers every schedule that it is given. Verifying a kernel never waits for budget.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -64,173 +48,196 @@ class Tuner:
         *,
         libraries: bool = True,
     ) -> None:
-        """One budget covers every schedule that this tuner is given."""
-        self._effort, self._seconds_left = effort, EFFORTS[effort].seconds
+        self._effort, self._verifies = EFFORTS[effort], effort != "off"
         self._backend, self._card, self._clock, self._now = backend, card, clock, now
-        self._cache, self._libraries = Cache(), libraries
+        self._cache, self._libraries, self._record = Cache(), libraries, backend.recorder()
+        self._deadline = now() + self._effort.seconds
+        # Why the search was cut short, for each kernel that has configs left to time.
+        self.unfinished: dict[Hashable, str] = {}
 
     def tuned(self, schedule: Schedule) -> Schedule:
-        """Call it inside the backend's `building()`. The longest kernels are measured first."""
-        self._deadline = self._now() + self._seconds_left
-        try:
-            return self._tuned(schedule)
-        finally:
-            self._seconds_left = self._deadline - self._now()
-
-    def passes(self, step: Generated) -> bool:
-        """Verifies a step without timing it. One that cannot be tried passes."""
-        try:
-            if trial := self._trial(step):
-                trial.verify(step)
-        except FuserError as error:
-            _log.warning("dropped %s (%s): %s", step.kernels[0].name, step.config, error)
-            return False
-        except torch.OutOfMemoryError as error:  # the call itself needs less than its trial
-            _log.info("%s is left untried: %s", step.kernels[0].name, error)
-        return True
-
-    def _tuned(self, schedule: Schedule) -> Schedule:
-        target = schedule.target
-        uses = Counter(step.signature for step in schedule.generated)
-        steps = sorted(
-            schedule.distinct.values(),
-            key=lambda step: -uses[step.signature] * estimate_us(step.bundle, step.config, target),
-        )
-        chosen = {step.signature: config for step in steps if (config := self._recorded(step))}
-        needed = schedule.configured(chosen).kernels
+        """The schedule in the best configs found, and `provisional` if some are left to time."""
+        searches = self._searches(schedule)
+        if not self._verifies:
+            self._backend.prepare(schedule.kernels)
+            return schedule.with_steps({s.step.signature: self._buildable(s) for s in searches})
+        call_us = sum(search.uses * search.estimate for search in searches)
+        for search in searches:
+            search.aim(call_us)
+            self._load(search)
+        needed = [kernel for search in searches for kernel in search.best.kernels]
         self._backend.prepare(needed)  # the workers get on while the candidates are rendered
-        unrecorded = (step for step in steps if step.signature not in chosen)
-        contests = [
-            (step, found) for step in unrecorded if len(found := self._candidates(step)) > 1
-        ]
-        entrants = [k for _, candidates in contests for each in candidates for k in each.kernels]
-        self._backend.prepare([*needed, *entrants])
-        console = Console(stderr=True)
-        quiet = not (contests and console.is_terminal)
-        winners = self._winners(contests)
-        chosen.update(
-            track(winners, "Tuning", len(contests), console=console, transient=True, disable=quiet)
-        )
-        self._backend.prepare(schedule.configured(chosen).kernels)
-        for step in schedule.configured(chosen).distinct.values():
-            chosen[step.signature] = self._buildable(step).config
-        return schedule.configured(chosen)
+        for most_rivals in _FIRST_RIVALS, None:
+            self._round(searches, most_rivals)
+        chosen = schedule.with_steps({search.step.signature: search.best for search in searches})
+        self._backend.prepare(chosen.kernels)
+        return replace(chosen, provisional=not all(search.is_done for search in searches))
 
-    def _winners(self, contests: list[_Contest]) -> Iterator[tuple[Hashable, Config]]:
-        """Processes share the contests out: each comes back last to those that another holds."""
-        queue = [(contest, 0.0) for contest in contests]
-        for (step, candidates), patience in queue:
-            key, began = self._key(step, self._effort), self._now()
-            with self._cache.claimed(key, patience) as granted:
-                self._deadline += self._now() - began  # waiting spends none of the budget
-                if not (granted or patience):
-                    queue.append(((step, candidates), self._patience))
-                    continue
-                if (config := self._recorded(step)) is None:
-                    has_time = self._now() < self._deadline
-                    config = (self._contest(step, candidates) if has_time else step).config
+    def verified(self, step: Generated) -> Generated:
+        """The step or, if it is wrong, the next config that is right. Nothing is timed."""
+        search = self._search(step, uses=1)
+        self._load(search)
+        if search.record.best is None:
+            self._measure(search, [])
+            self._save(search)
+        return search.best
+
+    def _searches(self, schedule: Schedule) -> list[Search]:
+        """The longest first."""
+        uses = Counter(step.signature for step in schedule.generated)
+        searches = (self._search(step, uses[key]) for key, step in schedule.distinct.items())
+        return sorted(searches, key=lambda search: -search.uses * search.estimate)
+
+    def _search(self, step: Generated, uses: int) -> Search:
+        return Search(step, uses, self._backend.target, self._effort, libraries=self._libraries)
+
+    def _round(self, searches: list[Search], most_rivals: int | None) -> None:
+        scale = time_scale(searches)
+        tasks = [(s, s.untimed(scale, most_rivals)) for s in searches if not s.is_done]
+        if not tasks:
+            return
+        needed = [search.best for search in searches]
+        rivals = [s.rendered(c) for s, configs in tasks for c in configs if self._has_time]
+        self._backend.prepare(kernel for step in (*needed, *rivals) for kernel in step.kernels)
+        for search, configs in self._claimed(_with_progress(tasks)):
+            if not search.is_done and self._measure(search, configs) and most_rivals is None:
+                search.record.resolution = search.resolution
+                self.unfinished.pop(search.step.signature, None)
+
+    def _claimed(self, tasks: Iterable[_Task]) -> Iterator[_Task]:
+        """Each task, with its record locked and up to date. The record is saved afterwards.
+
+        Processes share the tasks out: each comes back last to those that another holds.
+        """
+        held: list[_Task] = []
+        # No task outlasts a budget by much, unless its process has been suspended.
+        for queue, patience in (tasks, 0), (held, 2 * self._effort.seconds):
+            for search, configs in queue:
+                began = self._now()
+                with self._cache.claimed(self._key(search), patience) as granted:
+                    self._deadline += self._now() - began  # waiting spends none of the budget
+                    if not granted and queue is not held:
+                        held.append((search, configs))
+                        continue
+                    self._load(search)
+                    yield search, configs
                     if granted:
-                        self._cache.put(key, asdict(config))
-            yield step.signature, config
+                        self._save(search)
+
+    def _key(self, search: Search) -> object:
+        """The untuned source identifies the kernel, and changes when its templates do."""
+        step = search.step
+        versions = [triton.__version__] + [torch.__version__] * bool(search.offers)
+        kernels = [kernel.key for kernel in step.kernels]
+        return "measurements", asdict(step.config), kernels, step.signature, self._card, versions
+
+    def _load(self, search: Search) -> None:
+        if fields := self._cache.get(self._key(search)):
+            record = Record.from_json(fields)
+            if record.best and _keys(search.rendered(record.best)) == record.kernels:
+                search.record = record
+
+    def _save(self, search: Search) -> None:
+        search.record.kernels = _keys(search.best)
+        self._cache.put(self._key(search), search.record.to_json())
 
     @property
-    def _patience(self) -> float:
-        """No contest outlasts a budget by much, unless its process has been suspended."""
-        return 2 * EFFORTS[self._effort].seconds
+    def _has_time(self) -> bool:
+        return self._now() < self._deadline
 
-    def _key(self, step: Generated, effort: str) -> object:
-        """The untuned source stands for the kernel, and changes when its templates do."""
-        kernels = [kernel.key for kernel in step.kernels]
-        versions = triton.__version__, torch.__version__ if self._offers(step) else None
-        return "tuning", effort, asdict(step.config), kernels, step.signature, self._card, versions
+    def _measure(self, search: Search, configs: list[Config]) -> bool:
+        """Leaves one config verified, and then times these. Returns whether it timed them all."""
+        trial = functools.cache(lambda: Trial(search.step.bundle, self._backend, self._record))
+        try:
+            self._verify_one(search, trial)
+            for config in configs:
+                if search.record.times.get(config) is None:
+                    if not self._has_time:
+                        return self._stop(search, f"its {self._effort.seconds:g} s were spent")
+                    self._run(search, config, trial(), timed=True)
+        except Exception as error:
+            if not (is_out_of_memory(error) or isinstance(error, CaptureError)):
+                raise
+            if search.record.best:
+                return self._stop(
+                    search, "memory ran out" if is_out_of_memory(error) else str(error)
+                )
+            raise ResourceError(
+                f"there is not enough memory to verify {search.name}: {error}",
+                remedy='Free some memory, or use a smaller batch. tune="off" skips verifying.',
+            ) from error
+        return True
 
-    def _offers(self, step: Generated) -> list[Config]:
-        return library_configs(step.bundle, self._backend.target) if self._libraries else []
+    def _stop(self, search: Search, cause: str) -> bool:
+        self.unfinished[search.step.signature] = cause
+        return False
 
-    def _recorded(self, step: Generated) -> Config | None:
-        """A wider search's result serves a narrower one too."""
-        for recorded in {"off": [], "quick": ["full", "quick"], "full": ["full"]}[self._effort]:
-            if fields := self._cache.get(self._key(step, recorded)):
-                return Config(**fields)
+    def _verify_one(self, search: Search, trial: Callable[[], Trial]) -> None:
+        if search.record.best:
+            return
+        faults = []
+        for config in search.safe_configs():
+            if (fault := self._run(search, config, trial(), timed=False)) is None:
+                return
+            faults.append(fault)
+        raise FuserError(
+            f"no config of {search.name} both builds and agrees with the reference: {faults[0]}",
+            place=search.step.bundle[0].nodes[-1].origin.place,
+            remedy='Please report this, with the model. tune="off" skips the comparison.',
+        )
+
+    def _run(self, search: Search, config: Config, trial: Trial, *, timed: bool) -> str | None:
+        """Verifies one config, times it if asked, and records that. Returns its fault, if any."""
+        candidate, times = search.rendered(config), search.record.times
+        try:
+            trial.verify(candidate)
+            times[config] = None
+            if timed:
+                times[config] = self._clock(candidate, trial.benchmark(candidate))
+        except Exception as error:  # whatever stops one candidate, the others may be sound
+            is_spoilt = isinstance(error, CaptureError) and not config.library
+            if is_spoilt or isinstance(error, ResourceError) or is_out_of_memory(error):
+                raise
+            self._require_working_device(search, config)
+            times[config] = DROPPED
+            fault = error.cause if isinstance(error, FuserError) else str(error)
+            if config.library:  # it is ordinary for one to decline a shape or a card
+                _log.info("dropped %s: %s", config.template, fault)
+            else:
+                _log.warning("dropped %s (%s): %s", search.name, config, fault)
+            return fault
         return None
 
-    def _candidates(self, step: Generated) -> list[Generated]:
-        effort, multiplies = EFFORTS[self._effort], any(group.flops for group in step.bundle)
-        count = effort.for_products if multiplies else effort.for_others
-        if count == 1 or (not multiplies and sum(g.bytes for g in step.bundle) < _NEGLIGIBLE_BYTES):
-            return []
-        configs = _varied([step.config, *ranked_configs(step.bundle, self._backend.target)], count)
-        configs[1:1] = self._offers(step)  # early, as the budget may run out
-        if effort.tries_specialised:
-            configs += specialised_configs(step.bundle, self._backend.target)
-        return [Generated.of(step.bundle, config, self._backend.target) for config in configs]
-
-    def _contest(self, step: Generated, candidates: list[Generated]) -> Generated:
-        """The fastest of the candidates that are right."""
-        if (trial := self._trial(step)) is None:
-            return step
-        times: dict[Generated, float] = {}
-        for candidate in candidates:
-            if times and self._now() >= self._deadline:
-                break
-            try:
-                trial.verify(candidate)
-                times[candidate] = self._clock(candidate, trial.repetitions(candidate))
-            except Exception as error:  # whatever stops one candidate, the others may be sound
-                if candidate.config.library:  # it is ordinary for one to decline a shape or a card
-                    _log.info("dropped %s: %s", candidate.config.template, error)
-                else:
-                    name = candidate.kernels[0].name
-                    _log.warning("dropped %s (%s): %s", name, candidate.config, error)
-        if not times:
-            raise FuserError(
-                f"no config of {step.kernels[0].name} both builds and agrees with the reference",
-                place=step.bundle[0].nodes[-1].origin.place,
-                remedy="Please report this, with the model. If its ops magnify rounding errors, "
-                'tune="off" skips the comparison.',
-            )
-        return min(times, key=times.__getitem__)
-
-    def _trial(self, step: Generated) -> Trial | None:
+    def _require_working_device(self, search: Search, config: Config) -> None:
+        """After an illegal access every launch fails, and the other candidates are not to blame."""
         try:
-            return Trial(step.bundle, self._backend)
-        except (FuserError, torch.OutOfMemoryError) as error:
-            _log.info("%s is left untried: %s", step.kernels[0].name, error)
-            return None
+            torch.zeros(1, device=self._backend.device).item()
+        except RuntimeError as error:
+            raise ResourceError(
+                f"the GPU failed while running {search.name} ({config}): {error}",
+                remedy='Restart the process, and please report this. tune="off" runs no trials.',
+            ) from error
 
-    def _buildable(self, step: Generated) -> Generated:
+    def _buildable(self, search: Search) -> Generated:
         """The step itself or, if it does not fit the card after all, the next config that does."""
         errors = []
-        for candidate in self._alternatives(step):
+        for candidate in map(search.rendered, search.safe_configs()):
             try:
                 for kernel in candidate.kernels:
                     self._backend.launch(kernel, ())
                 return candidate
+            except ResourceError:
+                raise
             except FuserError as error:
                 errors.append(error)
         raise errors[0]
 
-    def _alternatives(self, step: Generated) -> Iterator[Generated]:
-        yield step
-        configs = ranked_configs(step.bundle, self._backend.target)
-        for config in _varied([c for c in configs if not needs_measuring(c)], _MOST_RETRIES):
-            yield Generated.of(step.bundle, config, self._backend.target)
+
+def _keys(step: Generated) -> list[str]:
+    return [kernel.key for kernel in step.kernels]
 
 
-def _varied(ranked: list[Config], count: int) -> list[Config]:
-    """The best few tiles, taking turns: otherwise one tile's near twins would fill the list."""
-    twins: defaultdict[Config, list[Config]] = defaultdict(list)
-    for config in dict.fromkeys(ranked):
-        tile = Config(
-            config.template,
-            config.block_m,
-            config.block_n,
-            0,
-            config.warps,
-            1,
-            min(config.split, 2),
-        )
-        twins[tile].append(config)
-    tiles = list(twins.values())[: min(_MOST_TILES, count - count // 4)]
-    turns = itertools.chain.from_iterable(itertools.zip_longest(*tiles))
-    return [config for config in turns if config][:count]
+def _with_progress(tasks: list[_Task]) -> Iterable[_Task]:
+    console = Console(stderr=True)
+    quiet = not (console.is_terminal and any(configs for _, configs in tasks))
+    return track(tasks, "Tuning", console=console, transient=True, disable=quiet)

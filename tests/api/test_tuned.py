@@ -108,12 +108,14 @@ def test_a_general_kernel_is_verified_once_and_a_wrong_one_gives_way(timed, monk
     assert "dropped" in caplog.text and not fast.plan.schedule.kernels[0].numbers
 
 
-def test_a_trial_that_runs_out_of_memory_does_not_fail_a_new_size(timed, monkeypatch):
+def test_a_new_size_that_cannot_be_verified_for_lack_of_memory_says_so(timed, monkeypatch):
     def verify(*_):
         raise torch.OutOfMemoryError
 
     fast = fuser.compile(lambda x: x.softmax(0), (torch.randn(5, 8),))
-    monkeypatch.setattr(Trial, "verify", verify)
+    with monkeypatch.context() as patch, pytest.raises(fuser.FuserError, match="not enough memory"):
+        patch.setattr(Trial, "verify", verify)
+        fast(torch.randn(6, 8))
     torch.testing.assert_close(fast(x := torch.randn(6, 8)), x.softmax(0))
 
 

@@ -9,9 +9,8 @@ from fuser.codegen.configs import ranked_configs
 from fuser.fusion.geometry import ceil_div
 from fuser.fusion.large_tiles import specialised_configs
 from fuser.fusion.operands import terms_of
-from fuser.runtime.interpreter import Interpreter
 from fuser.targets import TARGETS
-from fuser.tuning.tuner import Tuner
+from fuser.tuning.search import EFFORTS, Search
 from tests.large_products import U_NET, conv, drawn, heaviest, normed_conv
 
 LARGE = {"persistent", "specialised"}
@@ -24,8 +23,8 @@ def step_of(function, shapes, dtype=torch.float16, target="sm90"):
 
 def measured(name, effort, target="sm90"):
     step = step_of(*U_NET[name], target=target)
-    tuner = Tuner(Interpreter(torch.device("cpu"), TARGETS[target]), "card", effort, clock=None)
-    return LARGE & {candidate.config.template for candidate in tuner._candidates(step)}
+    search = Search(step, 1, TARGETS[target], EFFORTS[effort], libraries=True)
+    return LARGE & {config.template for config in search.rivals}
 
 
 @pytest.mark.parametrize("name", ["linear", "geglu", "siblings"])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuser
-from fuser.runtime.gpu import record_graph
+from fuser.runtime.graphs import Graph, Recorder
 from perf.accuracy import relative_error
 from tests.simulator.detection import repeats
 
@@ -53,7 +53,7 @@ def test_every_call_gives_the_same_bits(fast, inputs):
 def test_a_later_call_is_one_replay(fast, inputs, monkeypatch):
     fast(inputs[0])
     replays = []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph))
+    monkeypatch.setattr(Graph, "__call__", lambda graph: replays.append(graph))
     fast(inputs[0])
     assert len(replays) == 1
 
@@ -125,7 +125,8 @@ def test_threads_can_record_their_graphs_at_once(model, inputs):
 
 def test_garbage_that_holds_a_graph_does_not_spoil_a_recording():
     count = torch.zeros(1, device="cuda").add_(0)
-    old = [record_graph([lambda: count.add_(100)])]
+    record = Recorder(count.device).record
+    old = [record([lambda: count.add_(100)])]
 
     def litter():
         cycle = [old.pop()]
@@ -133,7 +134,7 @@ def test_garbage_that_holds_a_graph_does_not_spoil_a_recording():
         del cycle
         return [[] for _ in range(100 * gc.get_threshold()[0])]
 
-    record_graph([litter, lambda: count.add_(1)]).replay()
+    record([litter, lambda: count.add_(1)])()
     assert count.item() == 1
     assert gc.isenabled()
 

@@ -42,13 +42,8 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def recordings(monkeypatch):
     """One for each candidate that is timed."""
-    seen, record_graph = [], clock.record_graph
-
-    def counted(launches):
-        seen.append(len(launches))
-        return record_graph(launches)
-
-    monkeypatch.setattr(clock, "record_graph", counted)
+    seen, gpu_clock = [], clock.gpu_clock
+    monkeypatch.setattr(clock, "gpu_clock", lambda *given: seen.append(None) or gpu_clock(*given))
     return seen
 
 

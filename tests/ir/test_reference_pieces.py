@@ -11,7 +11,7 @@ from fuser.ir import reference
 from fuser.ir.reference.boxes import boxes
 from fuser.runtime.comparison import Limits
 from tests.fuzz.differential import Case
-from tests.fuzz.steps import random_program
+from tests.fuzz.generator import random_program
 from tests.running import Planned
 
 attend = F.scaled_dot_product_attention

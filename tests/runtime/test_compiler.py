@@ -8,6 +8,7 @@ import torch
 import fuser
 from fuser.runtime.cache import Cache
 from fuser.runtime.compiler import Compiler
+from fuser.runtime.failures import ResourceError
 from fuser.runtime.gpu import compiled_kernel
 from fuser.targets import TARGETS
 
@@ -60,14 +61,29 @@ def test_the_key_holds_the_options_the_alignment_and_the_target(kernel, workers)
 
 
 def test_a_worker_that_dies_or_refuses_fails_one_kernel_only(kernel, workers):
-    fatal = replace(kernel, source="import os\nos._exit(7)\n")
+    fatal = replace(kernel, source="import os\nos.abort()\n")
     faulty = replace(kernel, source=kernel.source.replace("tl.dot", "tl.dote"))
     with Compiler(SM90) as compiler:
-        with pytest.raises(fuser.FuserError, match="worker died with status 7"):
+        with pytest.raises(
+            fuser.FuserError, match="does not compile: the compiler crashed with SIGABRT"
+        ):
             compiler.submit(fatal).result()
         with pytest.raises(fuser.FuserError, match="does not compile"):
             compiler.submit(faulty).result()
         assert compiler.submit(kernel).result().tensor_cores
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import os\nos.kill(os.getpid(), 9)\n", "killed, as happens when the machine runs out of"),
+        ("raise OSError(28, 'No space left on device')\n", "No space left on device"),
+    ],
+    ids=["memory", "disk"],
+)
+def test_a_worker_that_lacks_resources_says_so_and_blames_no_kernel(kernel, source, cause):
+    with pytest.raises(ResourceError, match=cause):
+        built(replace(kernel, source=source))
 
 
 def test_a_kernel_that_overflows_shared_memory_is_refused(kernel):

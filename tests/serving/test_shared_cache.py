@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -17,7 +17,8 @@ from examples.tensor_parallel import ParallelMlp
 from fuser.runtime.cache import Cache
 from fuser.runtime.compiler import Compiler
 from fuser.tuning.replays import ReplayTuner
-from fuser.tuning.tuner import EFFORTS, Tuner
+from fuser.tuning.search import EFFORTS
+from fuser.tuning.tuner import Tuner
 from tests.running import Planned
 from tests.serving.test_collectives import whole_mlp
 from tests.tuning.test_tuner import Clock, heights, tuned, two_layers
@@ -42,13 +43,14 @@ def tune_a_shard(folder):
     with sharing(folder):
         schedule = tuned(planned, clock)
     bundles = [step.bundle for step in planned.schedule.generated]
-    timed = {bundles.index(candidate.bundle) for candidate in clock.timed}
+    timed = [(bundles.index(candidate.bundle), candidate.config) for candidate in clock.timed]
     return timed, [step.config for step in schedule.generated]
 
 
-def test_ranks_tune_different_kernels_at_once_and_each_only_once(on_each_rank, tmp_path):
+def test_ranks_tune_different_kernels_at_once_and_each_candidate_only_once(on_each_rank, tmp_path):
     (first, configs), (second, others) = on_each_rank(tune_a_shard, tmp_path)
-    assert sorted([*first, *second]) == [0, 1]
+    assert sorted([first[0][0], second[0][0]]) == [0, 1]
+    assert set(first).isdisjoint(second)
     assert configs == others
     assert {path.suffix for path in tmp_path.iterdir()} == {".entry"}
 
@@ -83,11 +85,15 @@ def test_one_rank_times_whole_replays_for_both(on_each_rank, tmp_path):
     assert sorted(on_each_rank(search_replays, tmp_path)) == [(True, False), (True, True)]
 
 
+def key_of(planned, step):
+    tuner = Tuner(planned.backend, "card", "quick", Clock())
+    return tuner._key(tuner._search(planned.schedule.steps[step], uses=1))
+
+
 @pytest.fixture
 def holder(planned):
     """Another process, which has claimed the first kernel's record."""
-    tuner = Tuner(planned.backend, "card", "quick", Clock())
-    key = tuner._key(planned.schedule.steps[0], "quick")
+    key = key_of(planned, 0)
     script = (
         "import sys, filelock\n"
         "with filelock.FileLock(sys.argv[1]): print(flush=True), sys.stdin.read()"
@@ -124,12 +130,14 @@ def test_a_holder_that_hangs_is_neither_waited_for_nor_overwritten(planned, hold
 
 
 def test_a_spent_budget_does_not_overwrite_what_another_process_has_tuned(planned):
-    best = tuned(planned, Clock(), card="alone").steps[1].config
-    key = Tuner(planned.backend, "card", "quick", Clock())._key(planned.schedule.steps[1], "quick")
+    best = tuned(planned, Clock()).steps[1].config
+    record = Cache().get(key_of(planned, 1))
+    Cache().trim(0)
 
     class Overtaken(Clock):
         def __call__(self, candidate, repetitions):
-            Cache().put(key, asdict(best))
+            if not self.timed:
+                Cache().put(key_of(planned, 1), record)
             return super().__call__(candidate, repetitions)
 
     for clock in Overtaken(seconds=EFFORTS["quick"].seconds), Clock():

@@ -14,7 +14,7 @@ from fuser.runtime.backend import LibraryCall
 from fuser.runtime.executable import Executable
 from fuser.runtime.libraries import offers
 from fuser.runtime.libraries.call import switched
-from fuser.tuning import tuner
+from fuser.tuning import search, tuner
 from fuser.tuning.clock import gpu_clock
 from tests.running import FLOORS, Planned, relative_error
 
@@ -23,7 +23,8 @@ from tests.running import FLOORS, Planned, relative_error
 def small_sizes_and_one_rival(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(offers, "LEAST_FLOPS", 1)
-    monkeypatch.setattr(tuner, "ranked_configs", lambda *_: [])
+    monkeypatch.setattr(search, "ranked_configs", lambda *_: [])
+    monkeypatch.setitem(search.EFFORTS, "quick", replace(search.EFFORTS["quick"], least_gain=0))
 
 
 def planned_on(device, function, shapes, dtype=torch.float16, **options):

@@ -9,8 +9,11 @@ import triton
 
 import fuser
 from fuser.codegen.configs import needs_measuring, untuned_config
+from fuser.runtime.failures import CaptureError, ResourceError
 from fuser.runtime.interpreter import Interpreter
-from fuser.tuning.tuner import EFFORTS, Tuner
+from fuser.tuning.search import EFFORTS
+from fuser.tuning.trial import Trial
+from fuser.tuning.tuner import Tuner
 from tests.running import Planned, relative_error
 
 
@@ -79,6 +82,7 @@ def test_the_cost_models_first_choice_is_timed_first(planned):
     assert first.bundle is planned.schedule.steps[0].bundle  # the longer of the two kernels
 
 
+@pytest.mark.slow
 def test_off_measures_nothing_and_full_measures_more(planned):
     clocks = {effort: Clock() for effort in EFFORTS}
     for effort, clock in clocks.items():
@@ -107,24 +111,88 @@ def test_records_are_kept_by_kernel_card_and_triton(planned, monkeypatch):
     assert other_card.timed and other_triton.timed
 
 
-def test_tuning_stops_when_its_budget_is_spent(planned):
-    clock = Clock(seconds=EFFORTS["quick"].seconds / 2)
-    schedule = tuned(planned, clock)
-    assert len(clock.timed) == 2
+def configs(steps):
+    return [step.config for step in steps]
+
+
+def test_tuning_stops_when_its_budget_is_spent_and_goes_on_next_time(planned):
+    whole = tuned(planned, unhurried := Clock(), card="unhurried")
+    clocks = [Clock(seconds=EFFORTS["quick"].seconds / 2)]
+    schedule = tuned(planned, clocks[0])
+    assert len(clocks[0].timed) == 2 and schedule.provisional
     assert schedule.steps[1].config == planned.schedule.steps[1].config
 
+    schedule = tuned(planned, rest := Clock())
+    assert heights(schedule) == heights(whole) and not schedule.provisional
+    timed = [(each.signature, each.config) for each in (*clocks[0].timed, *rest.timed)]
+    assert len(set(timed)) == len(timed) >= len(unhurried.timed)
 
-def test_an_interrupt_loses_no_finished_kernel(planned):
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), CaptureError("spoilt")], ids=repr)
+def test_a_timing_that_cannot_be_taken_blames_no_kernel_and_is_taken_later(planned, error, caplog):
+    class Failing(Clock):
+        def __call__(self, candidate, benchmark):
+            raise error
+
+    schedule = tuned(planned, Failing())
+    assert schedule.provisional and configs(schedule.steps) == configs(planned.schedule.steps)
+    assert "dropped" not in caplog.text
+    assert heights(tuned(planned, Clock())) != heights(planned.schedule)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")], ids=repr
+)
+def test_no_memory_for_a_trial_is_an_error_that_says_so(planned, error, monkeypatch):
+    def starved(*_):
+        raise error
+
+    monkeypatch.setattr(Trial, "_reference", lambda *_, **__: starved())
+    with pytest.raises(ResourceError, match="not enough memory to verify matmul"):
+        tuned(planned, Clock())
+
+
+@pytest.mark.parametrize("effort", ["off", "quick"])
+def test_a_fault_of_the_machine_is_reported_as_it_is(planned, effort, caplog):
+    def lacking(source):
+        raise ResourceError("there is no C compiler")
+
+    with pytest.raises(ResourceError, match=r"^there is no C compiler"):
+        tuned(planned, Clock(), effort, backend=Faulty(planned.backend, bool, lacking))
+    assert not caplog.text
+
+
+def test_an_interrupt_loses_no_finished_measurement(planned):
     class Interrupted(Clock):
-        def __call__(self, candidate, repetitions):
+        def __call__(self, candidate, benchmark):
             if candidate.bundle is planned.schedule.steps[1].bundle:
                 raise KeyboardInterrupt
-            return super().__call__(candidate, repetitions)
+            return super().__call__(candidate, benchmark)
 
     with pytest.raises(KeyboardInterrupt):
-        tuned(planned, Interrupted())
+        tuned(planned, first := Interrupted())
+    tuned(planned, second := Clock())
+    again = configs(each for each in second.timed if each.bundle is first.timed[0].bundle)
+    assert set(again).isdisjoint(configs(first.timed))
+
+
+def test_a_record_does_not_vouch_for_kernels_that_are_rendered_otherwise(planned, monkeypatch):
+    tuned(planned, Clock())
+    monkeypatch.setattr("fuser.tuning.tuner._keys", lambda step: ["another release"])
     tuned(planned, clock := Clock())
-    assert {candidate.bundle for candidate in clock.timed} == {planned.schedule.steps[1].bundle}
+    assert clock.timed
+
+
+def test_a_kernel_with_a_small_share_of_the_call_has_no_rival_compiled(planned):
+    def lopsided(x, a, b):
+        for _ in range(60):
+            x = F.linear(x, a).relu()
+        return F.linear(x, b)
+
+    planned = Planned(lopsided, [torch.randn(s).half() for s in [(40, 48), (48, 48), (20, 48)]])
+    tuned(planned, clock := Clock())
+    last = planned.schedule.steps[-1]
+    assert configs(each for each in clock.timed if each.bundle is last.bundle) == [last.config]
 
 
 def refuse(source):
@@ -156,6 +224,36 @@ def test_it_is_an_error_if_no_candidate_is_right(planned):
         tuned(planned, Clock(), backend=backend)
 
 
+def test_a_kernel_past_the_budget_is_verified_and_a_wrong_one_gives_way(planned):
+    last = planned.schedule.steps[1]
+    backend = Faulty(planned.backend, last.config.__eq__, FAULTS["relative error"])
+    schedule = tuned(planned, Clock(seconds=EFFORTS["quick"].seconds), backend=backend)
+    assert schedule.provisional and schedule.steps[1].config != last.config
+
+
+NO_RIVALS = {
+    "small": lambda x: x + 1,
+    "no input": lambda x: torch.full((8, 8), 2.0).triu(1),
+    "indices never in range": lambda x: torch.stack([x, -x])[(x > 9).long() - 7 * (x < 9), 0],
+}
+
+
+@pytest.mark.parametrize("name", NO_RIVALS)
+def test_a_kernel_with_one_candidate_is_verified(planned, name):
+    planned = Planned(NO_RIVALS[name], [torch.randn(8)])
+    backend = Faulty(planned.backend, bool, lambda s: s.replace("tl.store(", "print or tl.store("))
+    if name == "indices never in range":  # there NaN is the right answer
+        backend.change = lambda source: source.replace('float("nan")', "0.0")
+    with pytest.raises(fuser.FuserError, match=r"no config of .* NaNs"):
+        tuned(planned, Clock(), backend=backend)
+    assert not tuned(planned, Clock()).provisional
+
+
+def test_ops_that_magnify_rounding_errors_are_not_taken_for_a_wrong_kernel(planned):
+    planned = Planned(lambda x: ((x + 1e4) * 1e3).sin(), [torch.randn(64)])
+    assert configs(tuned(planned, Clock()).steps) == configs(planned.schedule.steps)
+
+
 def test_without_tuning_a_config_that_does_not_fit_gives_way(planned):
     backend = Faulty(planned.backend, lambda config: config.block_m == 16, refuse)
     assert 16 not in heights(tuned(planned, Clock(), "off", backend=backend))
@@ -169,6 +267,7 @@ def test_a_terminal_is_shown_a_progress_bar(planned, capsys, monkeypatch):
     assert "Tuning" in shown.err and not shown.out
 
 
+@pytest.mark.slow
 def test_only_a_measured_plan_counts_its_parts_or_leaves_the_tensor_cores(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     planned = Planned(F.linear, [torch.randn(s).half() for s in [(1, 8192), (16, 8192)]])

@@ -40,6 +40,8 @@ def _run(part: Called, views: list[Tensor]) -> None:
     try:
         with torch.no_grad(), torch.autocast(views[0].device.type, enabled=False):
             part.run(*views)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         raise FuserError(
             f"a library call failed: {error}",
