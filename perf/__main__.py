@@ -164,12 +164,12 @@ def dashboard(
 @_refusing()
 def prove(
     output: Annotated[Path, Option(help="A folder. Give the same one again to resume.")],
-    seconds: Annotated[float, Option(help="The time limit of this sitting.")] = 540,
+    seconds: Annotated[float, Option(help="The time limit of this run.")] = 540,
     only: Annotated[
-        list[str] | None, Option(help="Steps, by name or pattern, such as 'fuser:*'. Repeatable.")
+        list[str] | None, Option(help="Steps, by name or pattern, such as 'first:*'. Repeatable.")
     ] = None,
 ) -> None:
-    """Runs the GPU tests and then the measurements, but for the steps that have passed."""
+    """Takes the measurements and runs the GPU tests, from where the last run stopped."""
     known = {step.name: step for step in steps_into(output)}
     steps = [known[name] for name in _chosen(only, known)]
     proof = Proof(output, _gpu())

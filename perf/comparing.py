@@ -57,7 +57,7 @@ def _regressions(
     elif not after.counts:
         yield "wrong" if after.right is False else "failed"
     elif before and before.counts:
-        if after.usual_ms[0] > before.usual_ms[1] * (1 + tolerance):
+        if after.ms and after.usual_ms[0] > before.usual_ms[1] * (1 + tolerance):
             yield "slower"
         for field, (name, share, amount) in _NOISE.items():
             was, now = getattr(before, field), getattr(after, field)

@@ -12,6 +12,8 @@ Record = TypeVar("Record")
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "perf" / "results"
+# The environment variable that names the journal of `perf.resuming`.
+JOURNAL = "PROOF_JOURNAL"
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -22,6 +22,7 @@ from fuser.report.timing import KernelTime, burst_times_ms, kernel_times
 from perf.accuracy import reference, relative_error
 from perf.contenders import CONTENDERS, Entry
 from perf.files import write_json
+from perf.provenance import is_simulator
 from perf.roofs import measure_roofs
 from perf.serving import load_time, new_shape_times
 from perf.workloads import WORKLOADS, Case, tf32
@@ -57,12 +58,11 @@ def stages(name: str, contender: str, device: str) -> Iterator[dict[str, Any]]:
             "flops": plan.flops,
             "moved_bytes": plan.moved_bytes,
         }
-    if plan and device == "cuda":
-        yield measure_roofs(device, workload.dtype)
-
-    # Last, since launches stay slower once the profiler has been attached.
-    if device == "cuda":
+    if device == "cuda" and not is_simulator(torch.cuda.get_device_name()):
+        # After the call is timed, since launches stay slower once the profiler has been attached.
         yield launch_fields(kernel_times(entry.call), plan)
+        if plan:
+            yield measure_roofs(device, workload.dtype)
 
 
 def later_stages(

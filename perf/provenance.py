@@ -15,7 +15,7 @@ from perf.files import ROOT
 
 _LIBRARIES = ("torch", "triton", "transformers", "diffusers")
 _SOURCE_FOLDERS = ("fuser", "templates", "perf", "tests")
-_SOURCE_SUFFIXES = (".py", ".jinja", ".lark")
+_SOURCE_SUFFIXES = (".py", ".jinja", ".lark", ".cpp", ".h")
 
 
 def stamp(device: str) -> dict[str, Any]:
@@ -37,6 +37,11 @@ def hardware(device: str) -> dict[str, object]:
         "cpu": platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
     }
+
+
+def is_simulator(gpu: object) -> bool:
+    """Whether this is the name under which `tests/simulator` shows its card."""
+    return isinstance(gpu, str) and gpu.startswith("Simulated")
 
 
 def versions() -> dict[str, str | None]:

@@ -1,12 +1,14 @@
-"""Runs what is still unproved on a GPU, most important first, in as many sittings as it takes.
+"""Takes the measurements and runs the tests that need a GPU, most important first, resumably.
 
-Its folder holds `proof.json` (each step's outcome), `results.json` and `log.txt`.
+Its folder holds `proof.json` (each step's outcome), `results.json`, `log.txt` and `journals/`.
 """
 
+import hashlib
+import json
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,10 @@ from rich.table import Table
 
 from perf import provenance
 from perf.contenders import CONTENDERS
-from perf.files import read_json, write_json
+from perf.files import JOURNAL, read_json, write_json
 from perf.processes import GRACE_SECONDS, Exit, run_python
 from perf.tables import table_of
-from perf.workloads import WORKLOADS
+from perf.workloads import WORKLOADS, Workload
 
 PASSED, FAILED, OUT_OF_TIME, NOT_RUN = "passed", "failed", "out of time", "not run"
 RESULTS_FILE = "results.json"
@@ -29,40 +31,28 @@ _MOST_TEST_PROCESSES = 8
 _SLICE, _MODELS = "tests/gpu/test_slice.py", "tests/gpu/test_workloads.py"
 _TEMPLATES, _SPECIALISED = "tests/codegen", "tests/gpu/test_specialised.py"
 _COLD_ONLY = "--no-warm-start", "--no-new-shapes"
+# The workloads whose figures come first, with the seconds that earlier steps must leave for each.
+_FIRST = {
+    **dict.fromkeys(["bert_base", "resnet50", "mobilebert", "tiny_classifier"], 50),
+    **{"sd15_unet": 170, "mobilebert_tf32": 50},
+}
+_FIRST_CONTENDER = "fuser_frozen"
 
 
 @dataclass(frozen=True)
 class Step:
+    """One Python process, which passes if it exits with 0."""
+
     name: str
-    # For `python`.
     arguments: Sequence[str]
-    # So that a hang cannot take the whole sitting.
+    # So that a hang cannot take the whole run.
     most_seconds: float = float("inf")
-    # Whether the later steps are pointless until it passes.
-    is_gate: bool = False
+    # What the steps before it leave for it, if they can.
+    reserved_seconds: float = 0
 
 
 def steps_into(folder: Path) -> list[Step]:
-    pytest = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    # Tests time nothing, so they can share the GPU. Half the cores are left for compiling.
-    processes = min(_MOST_TEST_PROCESSES, len(os.sched_getaffinity(0)) // 2)
-    parallel = [*pytest, "-n", str(processes), "--continue-on-collection-errors"]
-    others = [f"--ignore={path}" for path in (_SLICE, _TEMPLATES, _SPECIALISED, _MODELS)]
-    # The largest workloads are marked slow, and slow tests run only if they are named.
-    models = [*parallel, "-m", "gpu and (slow or not slow)", _MODELS, "-k"]
-    steps = [
-        Step("slice", [*pytest, "-x", _SLICE], 120, is_gate=True),
-        Step("templates", [*parallel, _TEMPLATES], 300),
-        Step("tests", [*parallel, *others], 300),
-        # It may hang, so it has a step of its own.
-        Step("specialised", [*parallel, "-x", _SPECIALISED], 180),
-        Step("workloads", [*models, "not held_out"], 480),
-    ]
-    held_out = Step("held_out", [*models, "held_out"], 480)
-    return [*steps, *_timings(folder, held_out=False), held_out, *_timings(folder, held_out=True)]
-
-
-def _timings(folder: Path, *, held_out: bool) -> list[Step]:
+    """fuser's main figures, then its peers' for those workloads, and then the rest."""
     run = ["-m", "perf", "run", "--output", str(folder.resolve() / RESULTS_FILE)]
     ours = [name for name, each in CONTENDERS.items() if not (each.is_peer or each.is_variant)]
     peers = [name for name, each in CONTENDERS.items() if each.is_peer]
@@ -71,41 +61,65 @@ def _timings(folder: Path, *, held_out: bool) -> list[Step]:
         chosen = (f"--contender={contender}" for contender in contenders)
         return Step(f"{label}:{name}", [*run, name, *chosen, *options])
 
-    def beside_peers(names: list[str]) -> list[Step]:
-        """The peers take far longer to compile, so fuser's own figures come first."""
+    def of_peers(names: Iterable[str]) -> list[Step]:
+        return [timing("peers", name, peers, "--reuse", *_COLD_ONLY) for name in names]
+
+    def the_rest(chosen: dict[str, Workload]) -> list[Step]:
         return [
-            *(timing("fuser", name, ours, "--no-new-shapes") for name in names),
-            *(timing("peers", name, peers, "--reuse", *_COLD_ONLY) for name in names),
+            *(timing("fuser", name, ours, "--no-new-shapes") for name in chosen),
+            *of_peers(name for name in chosen if name not in _FIRST),
+            # These replace earlier results, and add the peer's warm start and the new shapes.
+            *(
+                timing(f"serving:{contender}", name, [contender])
+                for name, workload in chosen.items()
+                for contender, each in CONTENDERS.items()
+                if each.for_any_size and workload.inputs_of_length
+            ),
+            *(
+                timing(variant, name, [variant], *_COLD_ONLY)
+                for name, workload in chosen.items()
+                for variant, each in CONTENDERS.items()
+                if each.is_variant and each.suits(workload)
+            ),
         ]
 
-    chosen = {name: each for name, each in WORKLOADS.items() if each.held_out == held_out}
-    # These take the place of earlier results, and add the peer's warm start and the new shapes.
-    serving = [
-        timing(f"serving:{contender}", name, [contender])
-        for name, workload in chosen.items()
-        for contender, each in CONTENDERS.items()
-        if each.for_any_size and workload.inputs_of_length
+    first = [
+        replace(timing("first", name, [_FIRST_CONTENDER], *_COLD_ONLY), reserved_seconds=seconds)
+        for name, seconds in _FIRST.items()
     ]
-    # A step for each variant, as one that runs out of time starts again.
-    variants = [
-        timing(variant, name, [variant], *_COLD_ONLY)
-        for name, workload in chosen.items()
-        for variant, each in CONTENDERS.items()
-        if each.is_variant and each.suits(workload)
-    ]
+    *tests, held_out_tests = _tests()
     return [
-        *beside_peers(
-            [name for name, each in chosen.items() if not (each.large or each.is_fusion)]
-        ),
-        *serving,
-        *beside_peers([name for name, each in chosen.items() if each.large]),
-        *beside_peers([name for name, each in chosen.items() if each.is_fusion]),
-        *variants,
+        *first,
+        *of_peers(_FIRST),
+        *tests,
+        *the_rest({name: each for name, each in WORKLOADS.items() if not each.held_out}),
+        held_out_tests,
+        *the_rest({name: each for name, each in WORKLOADS.items() if each.held_out}),
+    ]
+
+
+def _tests() -> list[Step]:
+    pytest = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    pytest += ["-p", "perf.resuming"]
+    # Tests time nothing, so they can share the GPU. Half the cores are left for compiling.
+    processes = min(_MOST_TEST_PROCESSES, len(os.sched_getaffinity(0)) // 2)
+    parallel = [*pytest, "-n", str(processes), "--continue-on-collection-errors"]
+    others = [f"--ignore={path}" for path in (_SLICE, _TEMPLATES, _SPECIALISED, _MODELS)]
+    # The largest workloads are marked slow, and slow tests run only if they are named.
+    models = [*parallel, "-m", "gpu and (slow or not slow)", _MODELS, "-k"]
+    return [
+        Step("slice", [*pytest, _SLICE], 120),
+        Step("templates", [*parallel, _TEMPLATES], 300),
+        Step("tests", [*parallel, *others], 300),
+        # It may hang, so it has a step of its own.
+        Step("specialised", [*parallel, "-x", _SPECIALISED], 180),
+        Step("workloads", [*models, "not held_out"], 480),
+        Step("held_out", [*models, "held_out"], 480),
     ]
 
 
 class Proof:
-    """An outcome stands until a source file, the GPU or a library's version changes."""
+    """The outcomes in a folder. Each stands until a source file, the GPU or a version changes."""
 
     def __init__(self, folder: Path, device: str) -> None:
         self._path, self._log = folder / "proof.json", folder / "log.txt"
@@ -114,23 +128,32 @@ class Proof:
             "gpu": provenance.hardware(device)["gpu"],
             "versions": provenance.versions(),
         }
+        digest = hashlib.sha256(json.dumps(self._subject).encode()).hexdigest()[:12]
+        self._journals = folder.resolve() / "journals" / digest
         self._records: dict[str, dict[str, Any]] = read_json(self._path)
 
     def outcome(self, step: Step) -> str:
         return self._record(step).get("outcome", NOT_RUN)
 
     def advance(self, steps: Sequence[Step], seconds: float) -> None:
+        """Runs the steps that have not passed. One that has had its chance goes after the rest."""
         deadline = time.monotonic() + seconds - GRACE_SECONDS
-        for step in steps:
-            if self.outcome(step) == PASSED:
-                continue
+        pending = sorted((s for s in steps if self.outcome(s) != PASSED), key=self._attempts)
+        self._journals.mkdir(parents=True, exist_ok=True)
+        for number, step in enumerate(pending):
             left = deadline - time.monotonic()
             if left < _LEAST_SECONDS:
                 return
+            later_steps = (
+                s for s in pending[number + 1 :] if self._attempts(s) == self._attempts(step)
+            )
+            spare = left - sum(later.reserved_seconds for later in later_steps)
+            limit = min(left, step.most_seconds, max(spare, step.reserved_seconds, _LEAST_SECONDS))
             print(f"{step.name} ...", flush=True)
-            self._note(step, run_python(step.arguments, min(left, step.most_seconds)))
-            if step.is_gate and self.outcome(step) != PASSED:
-                return
+            ended = run_python(step.arguments, limit, {JOURNAL: str(self._journals / step.name)})
+            # A step that only met the end of the run keeps its place for the next.
+            was_cut_short = ended.status is None and limit == left < seconds / 2
+            self._note(step, ended, self._attempts(step) + (not was_cut_short))
 
     def table(self, steps: Sequence[Step]) -> Table:
         return table_of(
@@ -142,10 +165,14 @@ class Proof:
         record = self._records.get(step.name, {})
         return record if record.get("subject") == self._subject else {}
 
-    def _note(self, step: Step, ended: Exit) -> None:
+    def _attempts(self, step: Step) -> int:
+        return self._record(step).get("attempts", 0)
+
+    def _note(self, step: Step, ended: Exit, attempts: int) -> None:
         outcome = {0: PASSED, None: OUT_OF_TIME}.get(ended.status, FAILED)
         self._records[step.name] = {
             "outcome": outcome,
+            "attempts": attempts,
             "seconds": round(ended.seconds),
             "commit": provenance.commit(),
             "subject": self._subject,

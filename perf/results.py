@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,17 @@ from rich.table import Table
 from perf.accuracy import allowed_error
 from perf.contenders import CONTENDERS, RIVAL, in_reduce_overhead_mode
 from perf.files import read_records, write_json
+from perf.provenance import is_simulator
 from perf.tables import table_of
 from perf.workloads import WORKLOADS
+
+# All that is kept of a run on the simulator, whose clocks say nothing of a GPU.
+_TRUE_ON_A_SIMULATOR = {
+    *("workload", "contender", "hardware", "versions", "commit", "source_digest", "date"),
+    *("reused_from", "failure", "right", "error", "eager_error", "fp16_error"),
+    *("planned_launches", "flops", "moved_bytes", "new_shape_compiles"),
+    *("start_peak_bytes", "peak_bytes"),
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,12 @@ class Measurement:
     start_peak_bytes: int | None = None
     peak_bytes: int | None = None
     kernels: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """Every result passes through here, so a simulator's times are never stored or shown."""
+        for each in fields(self) if is_simulator(self.gpu) else ():
+            if each.name not in _TRUE_ON_A_SIMULATOR:
+                object.__setattr__(self, each.name, [] if each.default_factory is list else None)
 
     @property
     def counts(self) -> bool:
@@ -164,6 +179,7 @@ def _row(each: Measurement, others: list[Measurement]) -> dict[str, object]:
     # A wrong answer's time is recorded, but is not shown as if it counted.
     ms = each.ms if each.right else None
     notes = {"WRONG": each.right is False, "FAILED": each.failure, "reused": each.reused_from}
+    notes["simulated: no times"] = is_simulator(each.gpu)
     return {
         "workload": each.workload,
         "contender": each.contender,

@@ -4,6 +4,7 @@ from fuser.report.pages import render_page
 from perf.dashboard.measured import measured_part
 from perf.dashboard.planned import planned_part
 from perf.planning import Planning
+from perf.provenance import is_simulator
 from perf.results import Measurement
 
 
@@ -15,4 +16,5 @@ def dashboard_page(measurements: list[Measurement], plannings: list[Planning]) -
         *(measured_part([each for each in measurements if each.gpu == gpu]) for gpu in gpus),
         *(planned_part(plannings, target) for target in targets),
     ]
-    return render_page("dashboard", parts=parts, has_gpu=any(gpus))
+    has_gpu = any(gpu and not is_simulator(gpu) for gpu in gpus)
+    return render_page("dashboard", parts=parts, has_gpu=has_gpu)

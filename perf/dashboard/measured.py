@@ -20,6 +20,7 @@ from perf.dashboard.parts import (
     tabulated,
     trend,
 )
+from perf.provenance import is_simulator
 from perf.results import Measurement
 from perf.workloads import WORKLOADS
 
@@ -77,6 +78,8 @@ def measured_part(history: list[Measurement]) -> Part:
     note = (
         "Measured: the latest result of each contender. A wrong or failed one's times are left out."
     )
+    if is_simulator(history[0].gpu):
+        note = "Not a GPU: the simulator shows whether answers are right, and has no times."
     return Part(history[0].gpu or "CPU", note, sections, alarms)
 
 
@@ -106,7 +109,7 @@ def _speed_up(right: list[Measurement], peer: str) -> Section:
         _mark(ours, speed_up(ours, other))
         for ours in right
         for other in right
-        if not ours.is_peer and other.is_like(ours, peer)
+        if ours.ms and not ours.is_peer and other.is_like(ours, peer)
     )
     return Section(
         f"Speed-up over {peer}",

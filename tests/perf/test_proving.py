@@ -1,10 +1,14 @@
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 from typer.testing import CliRunner
 
 from perf import __main__ as commands
-from perf import provenance
+from perf import provenance, proving
 from perf.contenders import CONTENDERS
-from perf.files import ROOT
+from perf.files import JOURNAL, ROOT
+from perf.processes import Exit
 from perf.proving import FAILED, NOT_RUN, OUT_OF_TIME, PASSED, Proof, Step, steps_into
 from perf.workloads import WORKLOADS
 
@@ -40,8 +44,70 @@ def test_changed_sources_are_proved_afresh(tmp_path, monkeypatch):
     assert Proof(tmp_path, "cpu").outcome(step("a")) == NOT_RUN
 
 
-def test_nothing_follows_a_failed_gate(tmp_path):
-    assert sitting(tmp_path, [step("a", 1, is_gate=True), step("b")]) == [FAILED, NOT_RUN]
+def test_a_step_that_failed_or_hung_goes_after_those_that_have_not_run(tmp_path):
+    hang = Step("hang", ["-c", "import time; time.sleep(600)"], most_seconds=0.2)
+    sitting(tmp_path, [hang, step("bad", 1)])
+    sitting(tmp_path, [step("hang"), step("bad"), step("new")])
+    assert ran(tmp_path) == ["bad", "new", "hang", "bad"]
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    """The time that each step is given. Every step uses it all."""
+    given = {}
+
+    def run_python(arguments, seconds, settings):
+        given[Path(settings[JOURNAL]).name] = seconds
+        return Exit(None, seconds, "")
+
+    monkeypatch.setattr(proving, "run_python", run_python)
+    monkeypatch.setattr(proving, "time", SimpleNamespace(monotonic=lambda: sum(given.values())))
+    return given
+
+
+def test_the_first_540_seconds_reach_every_main_workload_even_if_each_hangs(tmp_path, limits):
+    steps = steps_into(tmp_path)
+    sitting(tmp_path, steps, seconds=540)
+    small = {name for name, each in WORKLOADS.items() if each.target_ms and not each.large}
+    assert set(limits) == {f"first:{name}" for name in {*small, "sd15_unet"}}
+    assert all(limits[each.name] >= each.reserved_seconds > 0 for each in steps[:6])
+    assert all(each.name.startswith("peers:") for each in steps[6:12])
+
+
+def test_a_step_that_only_met_the_end_of_a_run_keeps_its_place(tmp_path, limits):
+    steps = [step("long", most_seconds=500), step("cut"), step("later")]
+    sitting(tmp_path, steps, seconds=540)
+    assert list(limits) == ["long", "cut"]
+    limits.clear()
+    sitting(tmp_path, steps, seconds=540)
+    assert list(limits) == ["cut"]
+
+
+TESTS = """
+import os, pathlib, pytest
+
+@pytest.mark.parametrize("name", ["passes", "fails", "dies", "unreached"])
+def test_it(name):
+    with open(pathlib.Path(__file__).with_name("calls"), "a") as calls:
+        print(name, file=calls)
+    if not pathlib.Path(__file__).with_name("mended").exists():
+        assert name != "fails"
+        if name == "dies":
+            os._exit(1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [0, 1])
+def test_tests_resume_one_by_one(tmp_path, processes):
+    (tmp_path / "test_some.py").write_text(TESTS)
+    arguments = ["-m", "pytest", "-p", "perf.resuming", "--max-worker-restart=0", str(tmp_path)]
+    steps = [Step("tests", [*arguments, f"-n{processes}", f"--rootdir={tmp_path}"])]
+    assert sitting(tmp_path, steps) == [FAILED]
+    (tmp_path / "mended").touch()
+    assert sitting(tmp_path, steps) == [PASSED]
+    calls = (tmp_path / "calls").read_text().split()
+    assert calls == ["passes", "fails", "dies", "unreached", "fails", "dies"]
 
 
 def test_a_hang_costs_only_its_own_step(tmp_path):
