@@ -128,6 +128,8 @@ def attention(body: Body, config: Config) -> list[Stage]:
         v=v,
         extras=extras,
         score=score,
+        # The weights sum to one or more, so a denormal one is of no account. AMD's own flushes it.
+        exp2=body.printer.helper("fast_exp2") if target.backend == "cuda" else "tl.exp2",
         rate=scale * math.log2(math.e),
         product_type=node.product_dtype,
         diagonal=node.diagonal,

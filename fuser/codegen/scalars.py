@@ -42,6 +42,8 @@ _BUILT_IN = {
     *("exp", "exp2", "log", "log2", "rsqrt", "sqrt", "sigmoid"),
     *("sin", "cos", "erf", "floor", "ceil", "abs"),
 }
+# There Triton's own forms flush denormals, whatever its options say.
+_FLUSHING_ON_AMD = ("exp2", "rsqrt", "sqrt")
 # Where libdevice's name is not the op's.
 _LIBDEVICE_NAMES = {"round": "nearbyint", "rem": "fmod"}
 
@@ -119,8 +121,8 @@ class ScalarPrinter(Printer):
         """The format of an op that takes a bare number beside a tensor."""
         if op in _INFIX:
             return f"{{}} {_INFIX[op]} {{}}"
-        if op == "where":
-            return "tl.where({}, {}, {})"
+        if op in ("where", "fma"):
+            return f"tl.{op}({{}}, {{}}, {{}})"
         if op in ("maximum", "minimum"):
             return f"tl.{op}({{}}, {{}}{', tl.PropagateNan.ALL' * (dtype in FLOATS)})"
         if op == "div" and dtype in FLOATS:  # in fp32, Triton's `/` is approximate
@@ -132,14 +134,15 @@ class ScalarPrinter(Printer):
             return self._on_integers(op, dtype, operands)
         if op == "neg":
             return f"{operands[0]} * -1.0"  # `-x` is `0 - x`, which loses the sign of a zero
+        flushes = self.target.backend == "hip" and op in _FLUSHING_ON_AMD
         if op == "round_tf32":
             name = self.helper(op)
+        elif flushes or op not in _BUILT_IN:
+            name = f"{self.helper('libdevice')}.{_LIBDEVICE_NAMES.get(op, op)}"
         elif op == "sqrt" and dtype == torch.float32:  # where `tl.sqrt` is approximate
             name = "tl.sqrt_rn"
-        elif op in _BUILT_IN:
-            name = f"tl.{op}"
         else:
-            name = f"{self.helper('libdevice')}.{_LIBDEVICE_NAMES.get(op, op)}"
+            name = f"tl.{op}"
         return f"{name}({', '.join(operands)})"
 
     def _on_integers(self, op: str, dtype: torch.dtype, operands: list[str]) -> str:

@@ -70,6 +70,8 @@ OPS: dict[str, ScalarOp] = {
     "add": ScalarOp(2, NUMBERS, torch.add),
     "sub": ScalarOp(2, NUMBERS, torch.sub),
     "mul": ScalarOp(2, NUMBERS, torch.mul),
+    # `a * b + c`, which a kernel rounds only once.
+    "fma": ScalarOp(3, FLOATS, lambda a, b, c: a * b + c),
     "div": ScalarOp(2, NUMBERS, _divide),
     "rem": ScalarOp(2, NUMBERS, _remainder, discrete=True),
     "pow": ScalarOp(2, FLOATS, torch.pow),

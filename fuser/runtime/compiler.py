@@ -52,11 +52,14 @@ def _parameter(pointer: Pointer) -> tuple[str, bool]:
 
 def job_for(kernel: Kernel, target: Target) -> Job:
     config = kernel.config
-    options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
+    # Kernels spell out their fused multiply-adds: see `passes/fma.py`.
+    options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": False}
     if is_amd := target.backend == "hip":
         options.update(
             waves_per_eu=config.waves, matrix_instr_nonkdim=config.mfma, kpack=config.kpack
         )
+    else:
+        options["enable_reflect_ftz"] = False  # or libdevice flushes denormals
     pointers = [_parameter(pointer) for _, pointer in kernel.pointers]
     machine = target.backend, target.architecture, target.warp_size
     return Job(kernel.name, kernel.source, pointers, machine, options, is_amd and kernel.near)

@@ -28,6 +28,7 @@ _INTRINSICS = {
     "libdevice": SimpleNamespace(
         **{name: triton.elementwise(OPS[op].function) for name, op in _LIBDEVICE.items()}
     ),
+    "fast_exp2": triton.tl.exp2,
     "gdc_wait": lambda: None,
     "gdc_launch_dependents": lambda: None,
 }
