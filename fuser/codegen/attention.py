@@ -20,6 +20,8 @@ from fuser.targets.config import Config
 
 @dataclass(frozen=True)
 class _KeyPart:
+    """A run of the head's width, with the scopes that load it from Q and from K."""
+
     suffix: str
     across: Dim
     down: Dim
@@ -31,6 +33,8 @@ class _KeyPart:
 
 @dataclass(frozen=True)
 class _ValuePart:
+    """A run of the result's width, with the scopes that load it from V and store it."""
+
     suffix: str
     across: Dim
     values: Scope
@@ -54,7 +58,7 @@ class _Projection:
         reads = group.slice(Element.of(group.anchor.source)).reads
         depth = math.prod(node.depth)
         across, down = (
-            Dim(f"inner_{n}", depth, fit(config.block_k, depth, VECTOR)) for n in ("across", "down")
+            Dim(f"inner_{n}", depth, fit(config.block_k, depth, VECTOR)) for n in ("k_a", "k_b")
         )
         a, b = map(Element.of, node.operands)
         return cls(node, next(read for read in reads if read.node is node), a, b, across, down)
@@ -99,8 +103,8 @@ def attention(body: Body, config: Config) -> list[Stage]:
 
     inner = _Projection.of(group.inner, group, config) if group.inner else None
     key_parts = []
-    for suffix, across, start in parts("across", size.key_width):
-        down, queries = replace(across, name="down" + suffix), scope(query, across, start)
+    for suffix, across, start in parts("d_q", size.key_width):
+        down, queries = replace(across, name="d_k" + suffix), scope(query, across, start)
         projection = inner.right(queries, [batch, across]) if inner else None
         key_parts.append(
             _KeyPart(suffix, across, down, queries, scope(key, down, start), projection)
@@ -117,7 +121,7 @@ def attention(body: Body, config: Config) -> list[Stage]:
         key_parts=key_parts,
         value_parts=[
             _ValuePart(suffix, dim, scope(value, dim, start), scope(query, dim, start))
-            for suffix, dim, start in parts("column", size.value_width)
+            for suffix, dim, start in parts("d_v", size.value_width)
         ],
         scoring=scope(query, key),
         inner=inner,

@@ -18,7 +18,7 @@ from fuser.ir.nodes import Constant, Node, Weight
 
 @dataclass(frozen=True)
 class Window:
-    """Memory from a tensor's element `start` on, that the copy engine reads a `block` at a time."""
+    """A tensor descriptor's view: memory from element `start` on, read a `block` at a time."""
 
     start: int
     shape: Shape

@@ -39,7 +39,7 @@ class _Accumulator:
 
     acc: str
     b: str
-    column: Dim
+    n: Dim
     scope: Scope
     right: Element
     result: Element
@@ -50,7 +50,7 @@ class _Part:
     """A run of a tile's columns, with its own epilogue."""
 
     start: int
-    column: Dim
+    n: Dim
     scope: Scope
     accumulators: list[_Accumulator]
 
@@ -59,8 +59,8 @@ class _Part:
 class _Inner:
     """A chain's first contraction, whose whole depth is in one tile."""
 
-    across: Dim
-    down: Dim
+    k_a: Dim
+    k_b: Dim
     left: Scope
     right: Scope
     a: Element
@@ -69,20 +69,20 @@ class _Inner:
     dot_options: str
 
     @classmethod
-    def of(cls, body: Body, node: Contract, row: Dim, middle: Dim) -> "_Inner":
+    def of(cls, body: Body, node: Contract, m: Dim, middle: Dim) -> "_Inner":
         depth = math.prod(node.depth)
-        across, down = (
-            Dim(f"inner_{n}", depth, max(VECTOR, power_of_two(depth))) for n in ("across", "down")
+        k_a, k_b = (
+            Dim(f"inner_{name}", depth, max(VECTOR, power_of_two(depth))) for name in ("k_a", "k_b")
         )
         batch = unravel(ZERO, node.batch)
-        left = batch + unravel(row.index, node.rows) + unravel(across.index, node.depth)
-        right = batch + unravel(middle.index, node.columns) + unravel(down.index, node.depth)
+        left = batch + unravel(m.index, node.rows) + unravel(k_a.index, node.depth)
+        right = batch + unravel(middle.index, node.columns) + unravel(k_b.index, node.depth)
         reads = body.group.slice(Element.of(body.group.contractions[0].source)).reads
         return cls(
-            across,
-            down,
-            Scope(body, left, [row, across]),
-            Scope(body, right, [middle, down]),
+            k_a,
+            k_b,
+            Scope(body, left, [m, k_a]),
+            Scope(body, right, [middle, k_b]),
             Element.of(node.operands[0]),
             Element.of(node.operands[1]),
             next(read for read in reads if read.node is node),
@@ -94,8 +94,8 @@ class _Inner:
 class _Addend:
     """A second contraction into the same accumulators. Each part of a split takes `steps` of it."""
 
-    across: Dim
-    down: Dim
+    k_a: Dim
+    k_b: Dim
     steps: int
     left: Scope
     rights: list[Scope]
@@ -110,41 +110,41 @@ class _Addend:
         tile: int,
         split: int,
         batch: Dim,
-        row: Dim,
+        m: Dim,
         columns: list[Dim],
     ) -> "_Addend":
         depth = math.prod(node.depth)
         tile = fit(tile, depth, VECTOR)
         steps = ceil_div(depth, tile * split)
-        across, down = (
-            Dim(f"addend_{n}", depth, tile, split * steps * tile) for n in ("across", "down")
+        k_a, k_b = (
+            Dim(f"addend_{name}", depth, tile, split * steps * tile) for name in ("k_a", "k_b")
         )
 
         def factor(side: Dim, shape: Shape, along: Dim) -> Scope:
             point = unravel(batch.index, node.batch) + unravel(side.index, shape)
             return Scope(body, point + unravel(along.index, node.depth), [batch, side, along])
 
-        rights = [factor(column, node.columns, down) for column in columns]
+        rights = [factor(n, node.columns, k_b) for n in columns]
         a, b = map(Element.of, node.operands)
-        return cls(across, down, steps, factor(row, node.rows, across), rights, a, b)
+        return cls(k_a, k_b, steps, factor(m, node.rows, k_a), rights, a, b)
 
 
 def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> list[Stage]:
     group, node = body.group, body.group.contractions[0]
     size = GemmShape.of(node, by_tap=by_tap)
     batch, tap = body.dim("batch", size.batch, outer=True), Dim("tap", size.taps, outer=True)
-    row = body.dim("row", size.m, config.block_m, VECTOR, outer=True)
-    whole = body.dim("column", size.n, config.block_n, VECTOR)
-    across = body.dim("across", size.channels, config.block_k, VECTOR)
-    width, column_tiles = whole.tile, whole.tiles
-    steps = ceil_div(size.taps * across.tiles, config.split)
-    split = config.split if across.varies else ceil_div(size.taps * across.tiles, steps)
+    m = body.dim("m", size.m, config.block_m, VECTOR, outer=True)
+    whole = body.dim("n", size.n, config.block_n, VECTOR)
+    k_a = body.dim("k_a", size.channels, config.block_k, VECTOR)
+    width, n_tiles = whole.tile, whole.tiles
+    steps = ceil_div(size.taps * k_a.tiles, config.split)
+    split = config.split if k_a.varies else ceil_div(size.taps * k_a.tiles, steps)
     # The last of a split's sums may run past the end of the depth.
     if by_tap:
-        tap = replace(tap, extent=ceil_div(split * steps, across.tiles))
+        tap = replace(tap, extent=ceil_div(split * steps, k_a.tiles))
     else:
-        across = replace(across, extent=split * steps * across.tile)
-    down = replace(across, name="down")
+        k_a = replace(k_a, extent=split * steps * k_a.tile)
+    k_b = replace(k_a, name="k_b")
 
     def factor(side: Dim, depth: Dim, shape: Shape) -> Scope:
         outer = unravel(batch.index, node.batch) + unravel(side.index, shape)
@@ -152,52 +152,52 @@ def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> 
         return Scope(body, outer + inner, [batch, tap, side, depth])
 
     def part(suffix: str, start: int, tile: int) -> _Part:
-        extent = (column_tiles - 1) * width + start + tile
-        column = replace(whole, name="column" + suffix, tile=tile, extent=extent)
+        extent = (n_tiles - 1) * width + start + tile
+        n = replace(whole, name="n" + suffix, tile=tile, extent=extent)
         accumulators = [
             _Accumulator(
                 f"acc{gate}{suffix}",
                 f"b{gate}{suffix}",
-                column,
-                factor(column, down, node.columns),
+                n,
+                factor(n, k_b, node.columns),
                 Element.of(each.operands[1]),
                 held_element(group, each),
             )
             for gate, each in zip(("", "_gate"), group.contractions, strict=False)
         ]
-        return _Part(start, column, _result_scope(body, node, batch, row, column), accumulators)
+        return _Part(start, n, _result_scope(body, node, batch, m, n), accumulators)
 
     products = [*group.contractions, *filter(None, [group.inner])]
     rights = group.reads(*(Element.of(each.operands[1]) for each in products))
     scratch = split * node.numel if split > 1 else 0
     parts = [part(*each) for each in named_parts(width)]
-    columns = [each.column for each in parts]
-    is_steady = not (row.varies or whole.varies)
+    columns = [each.n for each in parts]
+    is_steady = not (m.varies or whole.varies)
     first = render_stage(
         template,
         body,
-        split * batch.tiles * row.tiles * column_tiles,
+        split * batch.tiles * m.tiles * n_tiles,
         scratch,
         parts=parts,
         accumulators=[each for part in parts for each in part.accumulators],
         addend=group.addend
-        and _Addend.of(body, group.addend, config.block_k, split, batch, row, columns),
-        left=factor(row, across, node.rows),
+        and _Addend.of(body, group.addend, config.block_k, split, batch, m, columns),
+        left=factor(m, k_a, node.rows),
         batch=batch,
-        row=row,
+        m=m,
         tap=tap,
-        across=across,
-        down=down,
-        BLOCK_M=row.tile,
+        k_a=k_a,
+        k_b=k_b,
+        BLOCK_M=m.tile,
         BLOCK_N=width,
-        BLOCK_K=across.tile,
-        n_tiles=column_tiles,
+        BLOCK_K=k_a.tile,
+        n_tiles=n_tiles,
         steps=steps,
         SPLIT_K=split,
         counted=config.counted,
         reductions=two_pass_reductions(body),
-        inner=group.inner and _Inner.of(body, group.inner, row, across),
-        GROUP_M=math.gcd(row.tiles, _GROUP_M) if column_tiles > _GROUP_M and is_steady else 1,
+        inner=group.inner and _Inner.of(body, group.inner, m, k_a),
+        GROUP_M=math.gcd(m.tiles, _GROUP_M) if n_tiles > _GROUP_M and is_steady else 1,
         preloads=(split == 1 or config.counted)
         and width * len(group.contractions) <= _WIDEST_PRELOAD,
         b_is_weight=all(isinstance(read.node, Weight) for read in rights),
@@ -215,21 +215,19 @@ def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
     batch = body.dim("batch", size.batch, outer=True)
     height, block_width = body.group.block or (1, 1)
     if block_width > 1:
-        column = body.dim("column", size.n, least=width)
+        n = body.dim("n", size.n, least=width)
     else:
-        column = body.dim("column", size.n, 64 if height == 1 else VECTOR)
-    row = body.dim(
-        "row", size.m, _SUM_TILE // column.tile if height == 1 else 1, height, outer=True
-    )
+        n = body.dim("n", size.n, 64 if height == 1 else VECTOR)
+    m = body.dim("m", size.m, _SUM_TILE // n.tile if height == 1 else 1, height, outer=True)
     return render_stage(
         "split_sum",
         body,
-        batch.tiles * row.tiles * column.tiles,
+        batch.tiles * m.tiles * n.tiles,
         scratch,
-        scope=_result_scope(body, node, batch, row, column),
+        scope=_result_scope(body, node, batch, m, n),
         batch=batch,
-        row=row,
-        column=column,
+        m=m,
+        n=n,
         SPLIT_K=split,
         reductions=two_pass_reductions(body),
         **contraction_context(body.group, node),
@@ -240,8 +238,8 @@ def _result_scope(body: Body, node: Contract, *dims: Dim) -> Scope:
     return Scope(body, result_point(node, *(dim.index for dim in dims)), dims)
 
 
-def result_point(node: Contract, batch: Index, row: Index, column: Index) -> Point:
-    return unravel(batch, node.batch) + unravel(row, node.rows) + unravel(column, node.columns)
+def result_point(node: Contract, batch: Index, m: Index, n: Index) -> Point:
+    return unravel(batch, node.batch) + unravel(m, node.rows) + unravel(n, node.columns)
 
 
 def held_element(group: Group, node: Contract) -> Element:

@@ -14,18 +14,18 @@ from fuser.targets.config import Config
 def depthwise(body: Body, config: Config) -> list[Stage]:
     (node,) = body.group.contractions
     size = GemmShape.of(node)
-    row = body.dim("row", size.m, config.block_m, outer=True)
-    column = body.dim("column", size.batch * size.n, config.block_n)
+    m = body.dim("m", size.m, config.block_m, outer=True)
+    n = body.dim("n", size.batch * size.n, config.block_n)
     tap = Dim("tap", size.channels, outer=True)
-    batch, within = unravel(column.index, (size.batch, size.n))
+    batch, within = unravel(n.index, (size.batch, size.n))
     stage = render_stage(
         "depthwise",
         body,
-        row.tiles * column.tiles,
-        scope=Scope(body, result_point(node, batch, row.index, within), [column, row]),
-        **_factors(body, node, batch, row.index, within, tap.index, [tap, column, row]),
-        row=row,
-        column=column,
+        m.tiles * n.tiles,
+        scope=Scope(body, result_point(node, batch, m.index, within), [n, m]),
+        **_factors(body, node, batch, m.index, within, tap.index, [tap, n, m]),
+        m=m,
+        n=n,
         tap=tap,
         **contraction_context(body.group, node),
     )
@@ -36,18 +36,18 @@ def matvec(body: Body, config: Config) -> list[Stage]:
     (node,) = body.group.contractions
     size = GemmShape.of(node)
     vector = Dim("vector", size.batch * size.m)
-    column = Dim("column", size.n, fit(config.block_n, size.n))
-    down = Dim("down", size.channels, fit(config.block_k, size.channels))
-    batch, row = unravel(vector.index, (size.batch, size.m))
+    n = Dim("n", size.n, fit(config.block_n, size.n))
+    k_b = Dim("k_b", size.channels, fit(config.block_k, size.channels))
+    batch, m = unravel(vector.index, (size.batch, size.m))
     stage = render_stage(
         "matvec",
         body,
-        vector.size * column.tiles,
-        scope=Scope(body, result_point(node, batch, row, column.index), [vector, column]),
-        **_factors(body, node, batch, row, column.index, down.index, [vector, column, down]),
+        vector.size * n.tiles,
+        scope=Scope(body, result_point(node, batch, m, n.index), [vector, n]),
+        **_factors(body, node, batch, m, n.index, k_b.index, [vector, n, k_b]),
         vector=vector,
-        column=column,
-        down=down,
+        n=n,
+        k_b=k_b,
         **contraction_context(body.group, node),
     )
     return [stage]
@@ -57,13 +57,13 @@ def _factors(
     body: Body,
     node: Contract,
     batch: Index,
-    row: Index,
-    column: Index,
+    m: Index,
+    n: Index,
     depth: Index,
     dims: list[Dim],
 ) -> dict[str, Scope]:
     outer, inner = unravel(batch, node.batch), unravel(depth, node.depth)
     return {
-        "left": Scope(body, outer + unravel(row, node.rows) + inner, dims),
-        "right": Scope(body, outer + unravel(column, node.columns) + inner, dims),
+        "left": Scope(body, outer + unravel(m, node.rows) + inner, dims),
+        "right": Scope(body, outer + unravel(n, node.columns) + inner, dims),
     }

@@ -38,7 +38,7 @@ class _Piece:
     """
 
     first_column: Index
-    column: Dim
+    n: Dim
     scope: Scope
     results: dict[str, Element]
     halved: list[str]
@@ -66,8 +66,8 @@ def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
     node = group.contractions[0]
     tiling = Tiling.of(group, terms_of(group), config)
     extent = math.prod(tiling.boxes) * config.block_m
-    row = Dim(
-        "row",
+    m = Dim(
+        "m",
         math.prod(tiling.extent),
         tiling.height(WARP_GROUPS if gluon else 1),
         extent,
@@ -77,7 +77,7 @@ def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
     gates = dict(zip(("", "_gate"), group.contractions, strict=False))
     _, block_width = group.block or (1, 1)
     live = len(gates) + bool(group.reductions)
-    widest = max(block_width, _PIECE // row.tile // live) if gluon else config.block_n
+    widest = max(block_width, _PIECE // m.tile // live) if gluon else config.block_n
 
     def pieces(suffix: str, start: int, width: int, halved: list[str]) -> list[_Piece]:
         results = {f"acc{gate}{suffix}": held_element(group, each) for gate, each in gates.items()}
@@ -86,9 +86,9 @@ def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
             left = pieces(f"{suffix}_left", start, half, [*halved, *results])
             return left + pieces(f"{suffix}_right", start + half, half, [])
         first = tiling.first_column + start
-        column = Dim("column" + suffix, tiling.columns, width, first.high + width)
-        scope = Scope(body, result_point(node, ZERO, row.index, column.index), [row, column])
-        return [_Piece(first, column, scope, results, halved)]
+        n = Dim("n" + suffix, tiling.columns, width, first.high + width)
+        scope = Scope(body, result_point(node, ZERO, m.index, n.index), [m, n])
+        return [_Piece(first, n, scope, results, halved)]
 
     def load(name: str, operand: Operand, box: Shape, *corner: Index) -> _Load:
         window = Window(
@@ -108,9 +108,11 @@ def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
 
     parts = named_parts(config.block_n)
     products = [
-        _Product(f"acc{gate}{suffix}", f"b{gate}{suffix}", n, width, tiling.first_column + start)
+        _Product(
+            f"acc{gate}{suffix}", f"b{gate}{suffix}", number, width, tiling.first_column + start
+        )
         for suffix, start, width in parts
-        for n, gate in enumerate(gates)
+        for number, gate in enumerate(gates)
     ]
     stage = render_stage(
         template,
@@ -118,7 +120,7 @@ def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
         tiling.programs,
         config=config,
         tiling=tiling,
-        row=row,
+        m=m,
         pieces=[piece for part in reversed(parts) for piece in pieces(*part, [])],
         products=products,
         loops=list(map(loop, tiling.terms)),

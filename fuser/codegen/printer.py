@@ -13,7 +13,7 @@ INT32_LIMIT = 1 << 31
 
 
 class Printer:
-    """Prints one function's sizes and calls, and records the `arguments` and `helpers` they use.
+    """The printer of one function's sizes and calls, with the `arguments` and `helpers` used.
 
     `language` is the module that makes tensors: `tl`, or Gluon's `gl`. The two share all else.
     """

@@ -61,7 +61,7 @@ class Operands:
 
 
 class Placeholders(Operands):
-    """Prints each operand as its position, so that kernels differing only in sizes are equal."""
+    """Operands that print as their positions, so that kernels of different sizes can be equal."""
 
     @property
     def are_literal(self) -> bool:

@@ -37,7 +37,7 @@ def rows(body: Body, config: Config) -> list[Stage]:
 
 @dataclass(frozen=True)
 class _Tiling:
-    """A program takes one of `chunks` runs of an image's pixels, and one of `blocks` of groups."""
+    """A group norm's grid: `chunks` runs of each image's pixels, by `blocks` of its groups."""
 
     shape: GroupNormShape
     image: Dim

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Choices:
+    """Which of the optional fusions a plan uses."""
+
     # A norm or softmax runs in the epilogue of a small contraction whose tile spans its row.
     row_epilogues: bool = True
     # Any other norm is carried from one contraction to the next as row statistics.

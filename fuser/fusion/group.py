@@ -17,7 +17,10 @@ _SCALAR_LOAD, _GATHER = 3, 2
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Points are over `axes(space)`, the kernel's loop. A pointwise group has no `anchor`."""
+    """The nodes that one kernel computes, around an `anchor` unless they are all pointwise.
+
+    Points are over `axes(space)`, the kernel's loop.
+    """
 
     anchor: Node | None
     space: Shape

@@ -27,8 +27,9 @@ _LEAST_OCCUPANCY = 0.25
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile's rows are a `box` of the `extent` that all rows fill: a run, or a patch of images.
+    """A contraction's division into tiles for tensor descriptors.
 
+    A tile's rows are a `box` of the `extent` that all rows fill: a run, or a patch of images.
     Coordinates are stated over the variables `tile`, `step` and `lane`, which is a tile's row.
     """
 

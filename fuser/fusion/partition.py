@@ -2,7 +2,7 @@
 
 Nodes are taken in order. A contraction, attention, reduction or fallback anchors a cluster. Any
 other op joins the cluster of a value that it reads, as an epilogue, if each of its elements needs
-only what that cluster's kernel holds at one point of its loop. Failing that it stays loose, and
+only what that cluster's kernel holds at one point of its loop. Failing that it is inlined:
 each kernel that reads it computes it again, until that would cost too much.
 """
 
@@ -20,8 +20,8 @@ from fuser.ir.nodes import Attention, Contract, Map, Node, Opaque, Reduce, Torch
 from fuser.passes.layout import Layout
 
 # These two bound the size of a kernel's source, and so the time it takes to compile.
-_MOST_LOOSE_WORK = 400
-_DEEPEST_LOOSE = 48
+_MOST_INLINED_WORK = 400
+_DEEPEST_INLINED = 48
 # Ops that may be repeated for each element of a broadcast, a window or a small contraction.
 _CHEAP_WORK = 24
 # Below these a launch costs more than a prologue does.
@@ -31,8 +31,10 @@ _LARGEST_WINDOW = 64
 
 
 class Partition(Clusters):
-    """`pinned` nodes must be in memory, not computed again. `held` says where in memory PyTorch
-    finds each result, and each operand of a fallback.
+    """A graph's nodes, sorted into clusters.
+
+    `pinned` nodes must be in memory, not computed again. `held` says where in memory PyTorch finds
+    each result, and each operand of a fallback.
     """
 
     def __init__(self, graph: Graph, layout: Layout, choices: Choices) -> None:
@@ -66,7 +68,7 @@ class Partition(Clusters):
         self._pair_gates(node, backward)
         if self._join(node, backward):
             return
-        if backward.work > _MOST_LOOSE_WORK or backward.depth > _DEEPEST_LOOSE:
+        if backward.work > _MOST_INLINED_WORK or backward.depth > _DEEPEST_INLINED:
             self._materialise(node)
 
     def _add_merge(self, node: Reduce) -> None:

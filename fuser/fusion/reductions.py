@@ -1,4 +1,4 @@
-"""When a reduction can run inside a kernel that another node anchors.
+"""The rules for fusing a reduction into a kernel that another node anchors.
 
 In each test the kernel's loop takes in the reduction's source at `point`, each element once.
 """

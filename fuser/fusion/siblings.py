@@ -1,4 +1,4 @@
-"""Lets independent groups share a launch."""
+"""Horizontal fusion: independent groups share a launch, and are then a *bundle* of siblings."""
 
 from collections.abc import Hashable
 

@@ -1,4 +1,4 @@
-"""What computing one element involves, down to the values that are already there."""
+"""Backward slices: what computing an element involves, down to values that are already there."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -49,7 +49,7 @@ def arguments(element: Element) -> Iterator[Element]:
 
 @dataclass
 class BackwardSlice:
-    """`reads` are where the walk stopped; `inner` is what lies between them and the roots."""
+    """The elements that some roots depend on: `reads` where the walk stopped, `inner` between."""
 
     reads: list[Element] = field(default_factory=list)
     inner: list[Element] = field(default_factory=list)

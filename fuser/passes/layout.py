@@ -35,7 +35,7 @@ def repack_conv_weights(graph: Graph) -> Graph:
 
 
 class Alias(NamedTuple):
-    """Where a value lies within a larger one, in elements."""
+    """A value's place within a larger one, in elements."""
 
     whole: Node
     offset: int
@@ -43,10 +43,10 @@ class Alias(NamedTuple):
 
 
 class Layout:
-    """Every value is dense and row-major, but for one axis that may be moved innermost.
+    """The strides of every value: dense and row-major, but for one axis that may be innermost.
 
-    A convolution asks that of its operands' channels, and the wish travels back through pointwise
-    ops and views. Values that nothing asks of follow their producers.
+    A convolution prefers its operands' channels there, and the preference propagates back through
+    pointwise ops and views. Other values follow their producers.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -54,7 +54,7 @@ class Layout:
         self.aliases: dict[Node, Alias] = {}
         self._innermost: dict[Node, int] = {}
         for node in reversed(list(graph)):
-            for operand, axis in self._wishes(node):
+            for operand, axis in self._preferences(node):
                 if axis is not None:
                     self._innermost.setdefault(operand, axis)
         for node in graph:
@@ -77,7 +77,7 @@ class Layout:
     def offset(self, element: Element) -> Index:
         return weighted_sum(element.point, self.strides(element.node))
 
-    def _wishes(self, node: Node) -> Iterator[tuple[Node, int | None]]:
+    def _preferences(self, node: Node) -> Iterator[tuple[Node, int | None]]:
         if isinstance(node, Contract) and node.convolution:
             depthwise = math.prod(node.depth[-1:]) == 1 and node.batch_rank
             for operand in node.operands:

@@ -25,6 +25,8 @@ _DEEPEST = 32
 
 
 class _UnboundedError(Exception):
+    """The value has no bound of this kind."""
+
     pass
 
 

@@ -13,7 +13,7 @@ from fuser.ir.nodes import Attention, Contract, Node
 
 @dataclass(frozen=True)
 class Precision:
-    """What products may take in place of the program's own types. The default is true fp32."""
+    """The types that products may take in place of the program's own. The default is true fp32."""
 
     tf32_matmul: bool = False
     tf32_conv: bool = False

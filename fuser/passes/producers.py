@@ -6,7 +6,7 @@ from fuser.ir.nodes import Attention, Contract, Map, Node, Opaque, Reduce, View
 
 
 class Producers:
-    """As in fusion, a value follows the anchor under it that has the longest path behind it."""
+    """For each value, the anchor that fusion will give it to: the one with the longest path."""
 
     def __init__(self) -> None:
         # For each node, that path's length in anchors, and the anchor.

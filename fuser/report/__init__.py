@@ -1,1 +1,1 @@
-"""What users are told about a plan."""
+"""Plans, findings and timings, as users see them."""

@@ -25,6 +25,8 @@ Point = tuple[int, int]
 
 @dataclass(frozen=True)
 class Box:
+    """A node's rectangle."""
+
     left: int
     top: int
     width: int
@@ -42,6 +44,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Drawing:
+    """A laid-out graph: its size, boxes and edges."""
+
     width: int
     height: int
     boxes: dict[Hashable, Box]

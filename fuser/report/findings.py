@@ -23,8 +23,9 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """Each group is judged on the operands that it was really given, so an error does not spread.
+    """The result of `fuser.check`: a finding for each group and each output.
 
+    Each group is judged on the operands that it was really given, so an error does not spread.
     `results` judges the whole call against the program as it was before any pass rewrote it.
     """
 

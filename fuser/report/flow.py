@@ -15,6 +15,8 @@ from fuser.runtime.schedule import Schedule, Step
 
 @dataclass(frozen=True)
 class Result:
+    """One of the call's results, as a node of the data flow."""
+
     number: int
     node: Node
 

@@ -36,6 +36,8 @@ class Build:
 
 
 class Plan:
+    """A compiled call's kernels, launches and memory: what `fuser.explain` returns."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
 

@@ -59,7 +59,7 @@ def write_reproducer(
 
 
 class _Recorder(Backend):
-    """It launches nothing, and keeps each launch's arguments."""
+    """A backend that launches nothing, and keeps each launch's arguments."""
 
     def __init__(self, device: torch.device, target: Target) -> None:
         super().__init__(device, target)

@@ -68,6 +68,8 @@ Step = Generated | Fallback
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """A graph as an ordered list of steps for one target."""
+
     graph: Graph
     target: Target
     steps: tuple[Step, ...]

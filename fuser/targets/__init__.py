@@ -12,7 +12,7 @@ from fuser.targets.spaces import SearchSpace
 
 @dataclass(frozen=True)
 class Target:
-    """Rates are rough figures for a typical card. They only rank configs."""
+    """A GPU architecture, with rough rates for a typical card, which only rank configs."""
 
     name: str
     # Triton's name for the backend and for the architecture.

@@ -6,7 +6,7 @@ from fuser.targets import Target
 
 
 class LargeTile(NamedTuple):
-    """`columns` counts those of every accumulator, so a gated kernel's tile is half as wide."""
+    """A tile and its pipeline. `columns` counts every accumulator's, so a gated tile has half."""
 
     template: str
     rows: int

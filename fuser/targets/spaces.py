@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-# rows, columns, depth, warps
+# BLOCK_M, BLOCK_N, BLOCK_K, warps
 Tile = tuple[int, int, int, int]
 
 
@@ -17,7 +17,9 @@ class Knobs(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchSpace:
-    # For tensor cores. Depths are for 2-byte operands, halved for TF32 and doubled for fp8.
+    """The tiles, pipeline depths and splits to try on one family of GPU."""
+
+    # For tensor cores. BLOCK_K is for 2-byte operands, halved for TF32 and doubled for fp8.
     tensor_tiles: tuple[Tile, ...]
     # For true fp32, which runs on the ordinary units.
     fp32_tiles: tuple[Tile, ...]
