@@ -176,12 +176,18 @@ class Scope:
     def run(
         self, name: str, steps: Sequence[Step], dtype: torch.dtype, extras: Sequence[Element]
     ) -> str:
-        """Replaces `name`, which is fp32, by the last of `steps` on it and on `extras`."""
+        """Replaces `name`, a dot's result, by the last of `steps` on it and on `extras`."""
         values = [Value(name, torch.float32), *map(self._value, extras)]
         types = [dtype, *(extra.node.dtype for extra in extras)]
         for step in steps:
             operands = [(values[number], types[number]) for number in step.arguments]
-            values.append(self._op(step.op, step.dtype, operands))
+            op = step.op
+            if op == "add" and 0 in step.arguments:
+                # Triton would start the dot from the other term, and a mask would swallow each
+                # product in turn.
+                one = scalars.literal(1.0, torch.float32), torch.float32
+                op, operands = "fma", [one, *operands]
+            values.append(self._op(op, step.dtype, operands))
             types.append(step.dtype)
         if steps:
             result = self._printer.converted(values[-1], torch.float32)

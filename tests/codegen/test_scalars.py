@@ -72,7 +72,7 @@ def test_extreme_floats(dtype, device):
     info = torch.finfo(dtype)
     least, root = info.tiny * info.eps, math.sqrt(info.tiny)
     sizes = [0.0, least, info.tiny / 3, info.tiny, root / 4, 0.5, 1 - info.eps, 1.0, 2.5]
-    sizes += [-math.log(info.tiny / 8), -math.log2(info.tiny / 8), 1.5 / info.eps, info.max]
+    sizes += [-math.log(info.tiny / 32), -math.log2(info.tiny / 8), 1.5 / info.eps, info.max]
     values = [sign * size for size in (*sizes, math.inf) for sign in (1, -1)] + [math.nan]
     a, b = inputs = pairs_of(values, values, dtype)
     # A float outside an integer type's range has no defined cast to it.
