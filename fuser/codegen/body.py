@@ -69,6 +69,9 @@ class Body:
         self._uses[stem] += 1
         return f"{stem}{self._uses[stem]}"
 
+    def has_pointer(self, node: Node) -> bool:
+        return self.group.tensors.index(node) in self.pointers
+
     def pointer(self, node: Node) -> str:
         slot = self.group.tensors.index(node)
         if slot not in self.pointers:

@@ -25,6 +25,8 @@ _GROUP_M = 8
 _SUM_TILE = 1024
 # Up to this width, the epilogue's vectors are worth their registers for the length of the loop.
 _WIDEST_PRELOAD = 64
+# The elements of residuals that a thread can hold meanwhile.
+_EARLY_ELEMENTS = 32
 
 
 def dot_options(node: Contract | Attention, operand: Node, target: Target) -> str:
@@ -172,6 +174,7 @@ def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> 
     scratch = split * node.numel if split > 1 else 0
     parts = [part(*each) for each in named_parts(width)]
     columns = [each.n for each in parts]
+    threads = config.warps * body.target.warp_size
     is_steady = not (m.varies or whole.varies)
     first = render_stage(
         template,
@@ -200,6 +203,7 @@ def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> 
         GROUP_M=math.gcd(m.tiles, _GROUP_M) if n_tiles > _GROUP_M and is_steady else 1,
         preloads=(split == 1 or config.counted)
         and width * len(group.contractions) <= _WIDEST_PRELOAD,
+        early_tiles=_EARLY_ELEMENTS * threads // (m.tile * width) if split == 1 else 0,
         b_is_weight=all(isinstance(read.node, Weight) for read in rights),
         dot_options=dot_options(node, node.source, body.target),
         **contraction_context(group, node),

@@ -37,6 +37,8 @@ class Kernel:
     # Whether every access lies within 2 GiB of its pointer, as AMD's buffer instructions need.
     near: bool
     numbers: tuple[Number, ...] = ()
+    # Whether it waits for the launch before it, and so may start beside that one.
+    waits: bool = False
 
     @property
     def windows(self) -> list[Window | None]:
@@ -171,7 +173,8 @@ def _kernel(
     pointers = tuple((number, pointer) for _, number, pointer in parameters.values())
     extent = max(max(bundle[n].extent_bytes, 4 * stage.scratch) for n, stage in stages.items())
     numbers = tuple(argument.value for argument in arguments)
-    return Kernel(name, source, pointers, int(programs), config, extent < 1 << 31, numbers)
+    near, waits = extent < 1 << 31, printer.target.can_overlap
+    return Kernel(name, source, pointers, int(programs), config, near, numbers, waits)
 
 
 def _as_text(name: str) -> str:

@@ -90,6 +90,14 @@ class Scope:
                 self._value(read)
         return self._flush()
 
+    def preload_tiles(self, outputs: Mapping[Node, Point], tile: Sequence[Dim], most: int) -> str:
+        """Loads, ahead of their use, the `most` first whole tiles that the outputs need."""
+        names = {dim.name for dim in tile}
+        reads = self.body.group.reads(*itertools.starmap(Element, outputs.items()))
+        for read in [read for read in reads if names <= self._variables(read)][:most]:
+            self._value(read)
+        return self._flush()
+
     def hoist(self, element: Element, *looped: Dim) -> str:
         """Computes, ahead of a loop, the statistics that the element needs and the loop keeps."""
         moving = {dim.name for dim in looped}

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import jinja2
 
 from fuser.codegen.body import Body, Pointer
 from fuser.codegen.counts import several
+from fuser.codegen.prefetch import prefetch_weights
 from fuser.codegen.printer import Printer
 from fuser.codegen.scalars import triton_type
 from fuser.codegen.sizes import Argument
@@ -65,6 +67,7 @@ def render_stage(
         "scratch": body.scratch,
         "counters": body.counters,
         "define": define,
+        "prefetch": partial(prefetch_weights, body, programs),
         "suffix": body.suffix,
         "wait": _WAIT if body.target.can_overlap else "",
     }

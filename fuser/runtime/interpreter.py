@@ -29,6 +29,7 @@ _INTRINSICS = {
         **{name: triton.elementwise(OPS[op].function) for name, op in _LIBDEVICE.items()}
     ),
     "fast_exp2": triton.tl.exp2,
+    "prefetch": lambda *_: None,
     "gdc_wait": lambda: None,
     "gdc_launch_dependents": lambda: None,
 }

@@ -33,7 +33,7 @@ class MemorySanitiser:
         self._starts = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
         self._sizes = np.array([memory_of(tensor).nbytes for tensor in tensors], np.int64)
         self._written: set[int] = set()
-        self._overlaps = "gdc_wait()" in kernel.source
+        self._overlaps = kernel.waits
         self._is_early = False
         for number, (_, pointer) in enumerate(kernel.pointers):
             if pointer.aligned and self._starts[number] % 16:
