@@ -1,4 +1,4 @@
-"""Fills in the templates that are bound by memory: pointwise, rows and the group norms."""
+"""Fills in the memory-bound templates: pointwise, transpose, rows and the group norms."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +8,16 @@ from fuser.codegen.reductions import reductions_of, split_outputs, two_pass_redu
 from fuser.codegen.scope import Scope
 from fuser.codegen.stage import Stage, render_stage
 from fuser.codegen.tiles import Dim, bind
-from fuser.fusion.geometry import GroupNormShape, ceil_div, fit, power_of_two, rows_and_columns
-from fuser.ir.index import Point
+from fuser.fusion.geometry import (
+    GroupNormShape,
+    TransposeShape,
+    ceil_div,
+    fit,
+    power_of_two,
+    rows_and_columns,
+)
+from fuser.ir.index import Index, Point, as_index, axes, compose
+from fuser.ir.matching import Element
 from fuser.targets.config import Config
 
 
@@ -18,6 +26,32 @@ def pointwise(body: Body, config: Config) -> list[Stage]:
     scope = Scope(body, binding, [row, column])
     context = {"scope": scope, "row": row, "column": column, "outputs": body.group.outputs}
     return [render_stage("pointwise", body, row.tiles * column.tiles, **context)]
+
+
+def transpose(body: Body, config: Config) -> list[Stage]:
+    group, shape = body.group, TransposeShape.of(body.group)
+    assert shape
+    ((output, at),), width, taps = group.outputs.items(), shape.vector, shape.taps.size
+    runs = shape.channels.size // width
+    run, lane = Dim("run", runs, fit(config.block_m, runs)), Dim("lane", width, width)
+    which, within = axes((runs, width))
+
+    def element(channel: Index, tap: Index) -> Element:
+        point = bind(group.space, (shape.channels.axes, channel), (shape.taps.axes, tap))
+        return Element(output, compose(at, point))
+
+    offsets = [(which * taps + vector) * width + within for vector in range(taps)]
+    stage = render_stage(
+        "transpose",
+        body,
+        run.tiles,
+        scope=Scope(body, (run.index, lane.index), [run, lane]),
+        run=run,
+        lane=lane,
+        loaded=[element(offset // taps, offset % taps) for offset in offsets],
+        stored=[element(which * width + within, as_index(tap)) for tap in range(taps)],
+    )
+    return [stage]
 
 
 def rows(body: Body, config: Config) -> list[Stage]:

@@ -45,6 +45,7 @@ def _split_k(config: Config) -> bool:
 # descriptors come before pointers.
 TEMPLATES = {
     "pointwise": Template(streaming.pointwise, candidates.pointwise, cost.streaming),
+    "transpose": Template(streaming.transpose, candidates.transpose, cost.transpose),
     "rows": Template(streaming.rows, candidates.rows, cost.streaming),
     "group_norm": Template(
         streaming.group_norm,

@@ -13,6 +13,7 @@ from fuser.fusion.geometry import (
     AttentionShape,
     GemmShape,
     GroupNormShape,
+    TransposeShape,
     ceil_div,
     fit,
     power_of_two,
@@ -60,10 +61,17 @@ def may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
 
 
 def pointwise(bundle: Bundle, target: Target) -> Iterator[Config]:
-    if not isinstance(bundle[0].anchor, Attention | Contract | Reduce):
+    if not (bundle[0].anchor or all(map(TransposeShape.of, bundle))):
         sides = zip(*map(rows_and_columns, bundle), strict=True)
         tallest, widest = (max(axes.size for axes in side) for side in sides)
         yield from _streaming("pointwise", tallest, widest, target)
+
+
+def transpose(bundle: Bundle, target: Target) -> Iterator[Config]:
+    """One config, a run of channels for each thread: a model has many such launches to tune."""
+    if all(map(TransposeShape.of, bundle)):
+        elements, warps = min(target.space.streaming_tiles, key=lambda tile: abs(tile[0] - 1024))
+        yield Config("transpose", elements // 8, 8, warps=warps)
 
 
 def depthwise(bundle: Bundle, target: Target) -> Iterator[Config]:

@@ -11,6 +11,7 @@ from fuser.fusion.geometry import (
     AttentionShape,
     GemmShape,
     GroupNormShape,
+    TransposeShape,
     ceil_div,
     fit,
     power_of_two,
@@ -158,6 +159,13 @@ def streaming(group: Group, config: Config, target: Target) -> Work:
     per_thread = height * width / (config.warps * target.warp_size)
     steps = passes * chunks * max(1, per_thread / 32)
     return Work(programs, steps, loading_us(passes * chunks * tile_bytes * waste, target))
+
+
+def transpose(group: Group, config: Config, target: Target) -> Work:
+    shape = TransposeShape.of(group)
+    assert shape
+    programs = ceil_div(shape.channels.size, config.block_m * shape.vector)
+    return Work(programs, 1, loading_us(group.bytes / programs, target))
 
 
 def _run_of_memory(group: Group) -> int:

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuser.fusion.group import Group
-from fuser.ir.nodes import Attention, Contract, Reduce
+from fuser.ir.index import steps, weighted_sum
+from fuser.ir.matching import Element
+from fuser.ir.nodes import Attention, Contract, Reduce, Weight
 
 # Loads are vectorised along a run of elements that is a multiple of this.
 VECTOR = 16
 _WIDEST_GROUP = 2048
+# A thread holds a vector for each of a filter's taps.
+_MOST_TAPS = 16
 
 
 class Axes(NamedTuple):
@@ -96,6 +100,35 @@ class GroupNormShape:
         most = max(1, min(lanes // self.width.size, self.groups.size))
         aligned = 8 // math.gcd(8, self.width.size)
         return most if most == self.groups.size or most < aligned else most // aligned * aligned
+
+
+@dataclass(frozen=True)
+class TransposeShape:
+    """A copy of a weight from `[filters, channels, taps]` to `[filters, taps, channels]`."""
+
+    # The filters' axes, and then the channels'.
+    channels: Axes
+    taps: Axes
+    # The weight's elements in 16 bytes.
+    vector: int
+
+    @classmethod
+    def of(cls, group: Group) -> "TransposeShape | None":
+        """None if the group is no such copy, or its channels are not whole vectors."""
+        order = [axis for axis in group.order if group.space[axis] > 1]
+        if group.anchor or group.checked_gathers or len(group.outputs) != 1 or not order:
+            return None
+        match group.reads(*(Element(*each) for each in group.outputs.items())):
+            case [Element(Weight(aligned=True) as weight, point)]:
+                moves = steps(weighted_sum(point, weight.strides), len(group.space))
+            case _:
+                return None
+        inner, vector = order[-1], 16 // weight.dtype.itemsize
+        taps = Axes.of(group, [axis for axis in order if 0 < moves[axis] < moves[inner]])
+        fits = vector in (4, 8) and group.space[inner] % vector == 0
+        if not (fits and 1 < taps.size == moves[inner] <= _MOST_TAPS):
+            return None
+        return cls(Axes.of(group, [axis for axis in order if axis not in taps.axes]), taps, vector)
 
 
 @dataclass(frozen=True)

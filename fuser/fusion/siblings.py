@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from fuser.fusion.geometry import TransposeShape
 from fuser.fusion.group import Group
 from fuser.ir.matching import under_views
 from fuser.ir.nodes import Contract, Node, Weight
@@ -10,6 +11,9 @@ Bundle = tuple[Group, ...]
 
 # A launch's arguments must fit in 4 KiB.
 _MOST_POINTERS = 480
+# What one launch derives from weights. It should still be in L2 when it is read, and is in the
+# arena until then.
+_MOST_DERIVED_BYTES = 24 << 20
 
 
 def bundle_siblings(groups: list[Group]) -> list[Bundle]:
@@ -21,11 +25,7 @@ def bundle_siblings(groups: list[Group]) -> list[Bundle]:
         family = _family(group)
         position = latest.get(family, -1)
         ready = max((written_by.get(node, -1) for node in group.inputs), default=-1)
-        if (
-            family is None
-            or position <= ready
-            or _pointers([*bundles[position], group]) > _MOST_POINTERS
-        ):
+        if family is None or position <= ready or not _fit_a_launch([*bundles[position], group]):
             latest[family] = position = len(bundles)
             bundles.append([])
         bundles[position].append(group)
@@ -49,8 +49,13 @@ def _family(group: Group) -> Hashable:
             anchor.depth,
         )
     if anchor is None and group.inputs and all(isinstance(node, Weight) for node in group.inputs):
-        return "weights"
+        return "weights", TransposeShape.of(group) is None
     return None
+
+
+def _fit_a_launch(groups: list[Group]) -> bool:
+    derived = sum(node.nbytes for group in groups if not group.anchor for node in group.outputs)
+    return derived <= _MOST_DERIVED_BYTES and _pointers(groups) <= _MOST_POINTERS
 
 
 def _pointers(groups: list[Group]) -> int:
