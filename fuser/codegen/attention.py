@@ -110,6 +110,7 @@ def attention(body: Body, config: Config) -> list[Stage]:
             _KeyPart(suffix, across, down, queries, scope(key, down, start), projection)
         )
     score, scale = without_scale(node)
+    rate = scale * math.log2(math.e)
     stage = render_stage(
         "attention",
         body,
@@ -132,9 +133,8 @@ def attention(body: Body, config: Config) -> list[Stage]:
         v=v,
         extras=extras,
         score=score,
-        # The weights sum to one or more, so a denormal one is of no account. AMD's own flushes it.
-        exp2=body.printer.helper("fast_exp2") if target.backend == "cuda" else "tl.exp2",
-        rate=scale * math.log2(math.e),
+        rate=rate,
+        exact_rate=2.0 ** max(0, math.floor(math.log2(rate))),
         product_type=node.product_dtype,
         diagonal=node.diagonal,
         zero_empty_rows=node.zero_empty_rows,

@@ -161,6 +161,7 @@ def _kernel(
         template=config.template,
         ops=ops,
         gluon=TEMPLATES[config.template].gluon,
+        nvidia=printer.target.backend == "cuda",
         overlaps=printer.target.can_overlap,
         helpers=frozenset().union(*(part.helpers for part in parts)),
         functions=dict.fromkeys(function for part in parts for function in part.functions),

@@ -135,7 +135,7 @@ class ScalarPrinter(Printer):
         if op == "neg":
             return f"{operands[0]} * -1.0"  # `-x` is `0 - x`, which loses the sign of a zero
         flushes = self.target.backend == "hip" and op in _FLUSHING_ON_AMD
-        if op == "round_tf32":
+        if op in ("round_tf32", "erf1p"):
             name = self.helper(op)
         elif flushes or op not in _BUILT_IN:
             name = f"{self.helper('libdevice')}.{_LIBDEVICE_NAMES.get(op, op)}"

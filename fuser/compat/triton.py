@@ -92,6 +92,11 @@ def _splat(original: Callable[..., Any], kind: Any, scalar: Any) -> Any:
     return original(kind, TensorHandle(scalar.data, kind.scalar))
 
 
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    """The interpreter would round the product. In fp64, that of two fp32s is exact."""
+    return TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype)
+
+
 _interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
 _copy("triton.runtime.jit").JITFunction.__call__ = lambda self, *a, **k: self.fn(*a, **k)
 tl.tensor.__index__ = lambda self: int(self.handle.data.item())
@@ -101,6 +106,7 @@ _builder.options = _interpreter.InterpreterOptions(sanitize_overflow=False)
 _builder.cast_impl = partial(_cast, _builder.cast_impl)
 _builder.create_fp_to_fp = lambda source, to, _: _builder.cast_impl(source, to)
 _builder.create_dot = partial(_dot, _builder.create_dot)
+_builder.create_fma = _fma
 _builder.create_splat = partial(_splat, _builder.create_splat)
 
 

@@ -64,6 +64,8 @@ OPS: dict[str, ScalarOp] = {
     # These three take their meaning from the result's type and layout.
     **dict.fromkeys(("copy", "cast"), ScalarOp(1, DTYPES, torch.clone)),
     "bitcast": ScalarOp(1, DTYPES | {torch.complex64}, torch.clone),
+    # `1 + erf(x)`, with the absolute error of that sum in fp32.
+    "erf1p": ScalarOp(1, FLOATS - {torch.float64}, lambda x: 1 + x.erf()),
     "round_tf32": ScalarOp(1, frozenset({torch.float32}), _round_tf32),
     "neg": ScalarOp(1, NUMBERS, torch.neg),
     "abs": ScalarOp(1, NUMBERS, torch.abs),

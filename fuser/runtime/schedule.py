@@ -23,6 +23,7 @@ from fuser.ir.verify import verify
 from fuser.passes import optimise
 from fuser.passes.carried import carry_row_statistics
 from fuser.passes.common import merge_common
+from fuser.passes.erf import shorten_erf
 from fuser.passes.fma import form_fmas
 from fuser.passes.freeze import freeze_weights
 from fuser.passes.layout import Layout
@@ -158,7 +159,7 @@ def make_schedule(
     graph = take_partial_moments(graph)
     graph = merge_common(carry_row_statistics(graph) if choices.carried_norms else graph)
     graph, derived = freeze_weights(graph, frozen) if frozen else (graph, {})
-    graph = form_fmas(graph)
+    graph = form_fmas(shorten_erf(graph))
     partition = Partition(graph, Layout(graph), choices)
     groups = form_groups(partition)
     held = {element.node for element in partition.held.values()}

@@ -80,9 +80,9 @@ ATTENTIONS = {
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_over_masked_rows_and_huge_scores(name, device):
     """Whole numbers times a power of two, so that every product is exact."""
-    q, k, v = (torch.randint(-3, 4, (1, 7, length, 16)).float() for length in (12, 40, 40))
+    q, k, v = (torch.randint(-3, 4, (1, 9, length, 16)).float() for length in (12, 40, 40))
     q[0, 6], k[0, 6] = q[0, 6].abs() + 1, -k[0, 6].abs() - 1
-    q *= 2.0 ** torch.tensor([-140, 0, 16, 22, 30, 100, 100])[:, None, None]
+    q *= 2.0 ** torch.tensor([-140, 0, 16, 22, 30, 100, 100, 20, 21])[:, None, None]
     inputs, looped = [q, k, v, masks(40)], Config("attention", 16, 16, warps=2)
     templates = assert_as_in_eager(ATTENTIONS[name], inputs, device, looped, atol=1e-5)
     assert templates == ["attention"]

@@ -19,7 +19,7 @@ from fuser.runtime.executable import Executable
 from fuser.runtime.schedule import make_schedule
 from fuser.targets import TARGETS
 from tests.precision.test_fp8 import assembly
-from tests.running import FLOORS, backend_for
+from tests.running import FLOORS, Planned, backend_for
 
 LENGTH = 200
 TYPES = sorted(DTYPES, key=str)
@@ -88,12 +88,22 @@ def test_extreme_floats(dtype, device):
     for name, result in results.items():
         ours, theirs, exact = result.double(), expected[name].double(), name in EXACT
         rtol, atol = (0, 0) if exact else (2 * FLOORS[dtype], 4 * least)
+        atol += 2e-7 * (name == "erf1p")
         right = torch.isclose(ours, theirs, rtol, atol, equal_nan=True)
         if exact:
             right &= (ours.signbit() == theirs.signbit()) | ours.isnan()
         if not right.all():
             wrong[name] = torch.stack([a[0], b[0], result, expected[name]], 1)[~right][:3].tolist()
     assert wrong == {}
+
+
+def test_the_short_erf_is_as_close_as_the_sum_that_it_replaces(device):
+    x = torch.linspace(-12, 12, 20001)
+    planned = Planned(lambda x: 1 + x.erf(), [x.to(device)])
+    assert "erf1p(" in planned.schedule.kernels[0].source
+    (result,) = planned.run(planned.schedule)
+    assert (result.cpu() - (1 + x.double().erf())).abs().max() < 3e-7
+    assert (result.cpu()[x < -8] == 0).all() and (result.cpu()[x > 4] == 2).all()
 
 
 @pytest.mark.parametrize("dtype", sorted(INTEGERS, key=str), ids=str)
