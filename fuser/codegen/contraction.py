@@ -210,16 +210,16 @@ def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> 
     )
     if split == 1 or config.counted:
         return [first]
-    return [first, _split_sum(body.for_next_launch(), width, split, scratch)]
+    return [first, _split_sum(body.for_next_launch(), split, scratch)]
 
 
-def _split_sum(body: Body, width: int, split: int, scratch: int) -> Stage:
+def _split_sum(body: Body, split: int, scratch: int) -> Stage:
     (node,) = body.group.contractions
     size = GemmShape.of(node)
     batch = body.dim("batch", size.batch, outer=True)
     height, block_width = body.group.block or (1, 1)
     if block_width > 1:
-        n = body.dim("n", size.n, least=width)
+        n = body.dim("n", size.n, least=max(VECTOR, power_of_two(block_width)))
     else:
         n = body.dim("n", size.n, 64 if height == 1 else VECTOR)
     m = body.dim("m", size.m, _SUM_TILE // n.tile if height == 1 else 1, height, outer=True)

@@ -120,6 +120,7 @@ def large_tiles(template: str, body: Body, config: Config) -> list[Stage]:
         tiling.programs,
         config=config,
         tiling=tiling,
+        block=group.block or (1, 1),
         m=m,
         pieces=[piece for part in reversed(parts) for piece in pieces(*part, [])],
         products=products,

@@ -26,6 +26,8 @@ class Reduction:
     source: Element
     result: Element | None
     printer: ScalarPrinter
+    # Whether `count` is a power of two at every size, so that its reciprocal is exact.
+    is_block: bool
     mean: str = ""
 
     @property
@@ -54,8 +56,8 @@ class Reduction:
     def finished(self, total: str) -> str:
         if self.op not in ("mean", "var"):
             return total
-        count = scalars.literal(float(self.count), self.dtype)
-        return self.printer.applied("div", [Value(total, self.dtype), count])
+        op, by = ("mul", 1 / self.count) if self.is_block else ("div", float(self.count))
+        return self.printer.applied(op, [Value(total, self.dtype), scalars.literal(by, self.dtype)])
 
 
 def split_outputs(group: Group) -> dict[str, dict[Node, Point]]:
@@ -74,6 +76,7 @@ def reductions_of(body: Body) -> list[Reduction]:
             Element(node.source, point),
             Element(node, split_point(node, point)[0]),
             body.printer,
+            body.group.writes_partials,
         )
         for node, point in body.group.reductions.items()
     ]

@@ -133,21 +133,30 @@ class Scope:
             self._store(address, self._printer.typed(value), *filter(None, [mask]))
         return self._flush()
 
-    def store_by_tile(
-        self, outputs: Mapping[Node, Point], numbers: Mapping[Dim, str | bool]
+    def store_by_block(
+        self, outputs: Mapping[Node, Point], tile: Sequence[Dim], firsts: Sequence[str]
     ) -> str:
-        """`store`, for outputs that are the same along the dims whose tile has a number here."""
-        inner, over = self.nested(), []
-        inner.addresses.guards = dict(self.addresses.guards)
-        for dim, number in numbers.items():
-            if number:
-                tile = f"{self._printer.language}.full((1, 1), {number}, tl.int32)"
-                name = inner.addresses.add_variable("tile", Value(tile, torch.int32), outer=True)
-                first = variable(name, int(dim.tiles)) * dim.tile
-                inner.binding = {
-                    axis: index.replaced(dim.name, first) for axis, index in inner.binding.items()
-                }
-            over.append(Dim(name, int(dim.tiles)) if number else dim)
+        """`store`, for outputs with an element for each of the group's blocks.
+
+        `firsts` number the tile's first block, down and across.
+        """
+        inner, group, over = self.nested(), self.body.group, list(tile)
+        addresses, language = inner.addresses, self._printer.language
+        addresses.guards = dict(addresses.guards)
+        for axis, (dim, side) in enumerate(zip(tile, group.block or (), strict=True)):
+            if side == 1:
+                continue
+            held, first = dim.tile // side if group.writes_partials else 1, firsts[axis]
+            numbers = f"{language}.full((1, 1), {first}, tl.int32)"
+            if held > 1:
+                numbers = f"{first} + {language}.arange(0, {held})[{(':, None', 'None, :')[axis]}]"
+            name = addresses.add_variable("block", Value(numbers, torch.int32), outer=True)
+            over[axis] = blocks = Dim(name, dim.size // side)
+            if dim.guard and group.writes_partials:
+                limit = self._printer.size(blocks.size, may_align=False)
+                addresses.guards[name] = addresses.define("block_ok", f"{name} < {limit}")
+            start = blocks.index * side
+            inner.binding = {key: i.replaced(dim.name, start) for key, i in inner.binding.items()}
         return inner.store(outputs, over)
 
     def store_part(self, name: str, part: str, dims: Sequence[Dim]) -> str:

@@ -38,7 +38,13 @@ _MOST_VECTORS = 4
 # Elements in the tiles with which a group norm merges its statistics.
 _LARGEST_MERGE = 4096
 # Functions that no GPU has an instruction for. Their polynomials need registers of their own.
-_POLYNOMIALS = {*FLOAT_FUNCTIONS, "pow", "atan2"} - {"exp", "exp2", "sqrt", "rsqrt", "sigmoid"}
+_POLYNOMIALS = {*FLOAT_FUNCTIONS, "pow", "atan2", "erf1p"} - {
+    "exp",
+    "exp2",
+    "sqrt",
+    "rsqrt",
+    "sigmoid",
+}
 # The least depth of a step that two of AMD's matrix instructions share, in elements and in bytes.
 _PACKED_DEPTH, _PACKED_BYTES = 32, 64
 
@@ -220,19 +226,20 @@ def _tiles(bundle: Bundle, sizes: list[GemmShape], target: Target) -> Iterator[T
     node = first.contractions[0]
     accumulators = max(len(group.contractions) for group in bundle)
     left, right = map(max, zip(*(group.operand_costs for group in bundle), strict=True))
-    # A reduction in the epilogue needs its block to be the tile, and a chain its whole row.
+    # A reduction in the epilogue needs a tile of one block or `several`, and a chain its whole row.
     height, width = first.block or (1, sizes[0].n if first.inner else 1)
     true_fp32 = node.source.dtype == torch.float32 and not node.tf32
     least_k = 2 * VECTOR if node.source.dtype in FP8 else VECTOR
-    for m, n, k, warps in space.fp32_tiles if true_fp32 else space.tensor_tiles:
+    tiles = space.fp32_tiles if true_fp32 else space.tensor_tiles
+    for several, (m, n, k, warps) in itertools.product(range(1 + first.writes_partials), tiles):
         m = fit(m, max(size.m for size in sizes), VECTOR)
         if accumulators > 1 and n > VECTOR:
             n = power_of_two(n) // 2
         n = fit(n, max(size.n for size in sizes), VECTOR)
-        if width > 1:
+        if width > 1 and not (several and tile_parts(n)[-1][1] >= width):
             n, warps = max(VECTOR, power_of_two(width)), max(warps, 4)
             m = max(VECTOR, min(m, _REGISTERS // 2 * warps * target.warp_size // n))
-        if height > 1:
+        if height > 1 and not (several and m > height):
             m, k = height, min(k, max(64, k * m // height))
             warps = max(warps, min(8, power_of_two(m * n // (64 * target.warp_size))))
         k = k // 2 if node.tf32 else k * least_k // VECTOR

@@ -76,6 +76,11 @@ class Group:
         return tile_block(self.anchor, *next(iter(self.reductions.items())))
 
     @property
+    def writes_partials(self) -> bool:
+        """Whether its blocks' statistics are only stored, so that a tile may hold several."""
+        return bool(self.block) and all(node.partial for node in self.reductions)
+
+    @property
     def flops(self) -> int:
         return sum(node.flops for node in self.nodes if isinstance(node, Contract | Attention))
 

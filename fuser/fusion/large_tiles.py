@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from fuser.fusion.geometry import ceil_div, power_of_two
+from fuser.fusion.geometry import ceil_div, power_of_two, tile_parts
 from fuser.fusion.group import Group
 from fuser.fusion.operands import Term, terms_of
 from fuser.fusion.siblings import Bundle
@@ -171,13 +171,14 @@ def _epilogue_bytes(config: Config, bundle: Bundle, warp_groups: int) -> int:
 def _suits(warp_groups: int, tiling: Tiling, group: Group) -> bool:
     config = tiling.config
     height, width = group.block or (1, 1)
+    holds_blocks = group.writes_partials and tile_parts(config.block_n)[-1][1] >= width
     return (
         tiling.extent[0] >= tiling.box[0]
         and tiling.columns >= config.block_n
         and all(_is_whole_steps(term, config.block_k) for term in tiling.terms)
-        # A reduction in the epilogue needs its block to be one accumulator.
-        and (height == 1 or (height == tiling.height(warp_groups) and tiling.is_whole_runs))
-        and (width == 1 or width == config.block_n == power_of_two(width))
+        # A reduction in the epilogue needs each accumulator to hold whole blocks.
+        and (height == 1 or (tiling.height(warp_groups) % height == 0 and tiling.is_whole_runs))
+        and (width == 1 or width == config.block_n == power_of_two(width) or holds_blocks)
     )
 
 

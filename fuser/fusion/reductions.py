@@ -8,7 +8,7 @@ import math
 from fuser.ir.index import Point, axes, axis_name, compose, unravel, variable
 from fuser.ir.matching import split_point
 from fuser.ir.nodes import Contract, Reduce
-from fuser.passes.partials import BLOCK_SIDES
+from fuser.passes.partials import BLOCK_HEIGHTS, BLOCK_WIDTHS
 
 _WIDEST_ROW = 256
 # A tile that spans the row reads all the weights, so they must be few, or the rows many.
@@ -39,7 +39,7 @@ def tile_block(anchor: Contract, reduce: Reduce, point: Point) -> tuple[int, int
         return None
     rows, columns = math.prod(anchor.rows), anchor.shape[-1]
     kept, _ = split_point(reduce, point)
-    for height in (1, *BLOCK_SIDES):
+    for height in (1, *BLOCK_HEIGHTS):
         width = reduce.count // height
         if height * width != reduce.count or rows % height or columns % width:
             continue
@@ -47,7 +47,7 @@ def tile_block(anchor: Contract, reduce: Reduce, point: Point) -> tuple[int, int
         column = variable("across", columns // width) * width + variable("within_columns", width)
         at = (*axes(anchor.batch), *unravel(row, anchor.rows), column)
         used = frozenset().union(*(index.variables for index in compose(kept, at)))
-        is_tile = width in (1, columns) or width in BLOCK_SIDES
+        is_tile = width in (1, columns) or width in BLOCK_WIDTHS
         if is_tile and reduce.source.numel == anchor.numel and not any("within" in v for v in used):
             return height, width
     return None

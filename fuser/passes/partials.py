@@ -16,8 +16,11 @@ from fuser.ir.nodes import Concat, Node, Reduce
 from fuser.ir.scalar import compute_type
 from fuser.passes.producers import Producers
 
-# A block is a tile high. It is one channel wide or, within a wide group, a tile wide.
-BLOCK_SIDES = (128, 64)
+# A tile holds whole blocks. A block is one channel wide or, within a wide group, several.
+BLOCK_HEIGHTS, BLOCK_WIDTHS = (128, 64), (128, 64, 32, 16)
+_LEAST_WIDE_GROUP = 64
+# The launch that adds split-K's parts has a program for each block, so blocks narrow to be so many.
+_FEWEST_BLOCKS = 128
 
 
 def take_partial_moments(graph: Graph) -> Graph:
@@ -42,10 +45,10 @@ def _from_blocks(node: Reduce, producers: Producers) -> Node | None:
         return None
     pixels, run = found[0].shape[2], math.gcd(*(part[1] for part in parts if part))
     width = math.gcd(node.count // pixels, *(part.shape[1] for part in found))
-    height = next((side for side in BLOCK_SIDES if run % side == 0), 0)
+    height = next((side for side in BLOCK_HEIGHTS if run % side == 0), 0)
     if not height or node.count % pixels:
         return None
-    width = next((side for side in BLOCK_SIDES if width % side == 0), 1)
+    width = _block_width(width, min(part.numel for part in found) // height)
     dtype = compute_type(source.dtype)
 
     def of_blocks(op: str, part: Node) -> Node:
@@ -62,6 +65,14 @@ def _from_blocks(node: Reduce, producers: Producers) -> Node | None:
         )
 
     return ops.cast(ops.from_blocks(node.op, merged), node.dtype)
+
+
+def _block_width(channels: int, columns: int) -> int:
+    """For groups of so many `channels`, in a tensor of so many `columns` one block high."""
+    if channels % _LEAST_WIDE_GROUP:
+        return 1
+    fitting = [side for side in BLOCK_WIDTHS if channels % side == 0]
+    return next((side for side in fitting if columns >= side * _FEWEST_BLOCKS), fitting[-1])
 
 
 def _parts(source: Node, images: int) -> list[Node]:

@@ -46,8 +46,8 @@ def test_siblings_are_rounded_on_the_way_and_follow_their_weights(precision, dev
     for _ in range(2):
         assert relative_error(fast(x), model(x)) < FLOORS[torch.float16]
         layers[2].weight.data += 0.05
-    first = fast.plan.to_dict()["groups"][0]
-    assert (first["template"], first["siblings"]) == ("transpose", 3)
+    launched = [(group["template"], group["siblings"]) for group in fast.plan.to_dict()["groups"]]
+    assert ("transpose", 3) in launched
 
 
 def plan_of(layers, channels, target):

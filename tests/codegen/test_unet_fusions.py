@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fuser.codegen.configs import ranked_configs
+import fuser
+from fuser.codegen.configs import has_second_launch, ranked_configs
 from fuser.report.plan import Plan
+from fuser.runtime.schedule import Generated
+from fuser.targets.config import Config
 from tests.running import FLOORS, Planned, relative_error
 
 
@@ -60,6 +63,37 @@ def test_a_conv_writes_the_moments_that_its_norm_merges(channels, groups, image,
 
     shapes = [(2, 16, *image), (channels, 16, 3, 3), (2, channels), (channels,)]
     check(function, shapes, device, ["conv", "normalise"])
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "block"), [(70, 7, (64, 1)), (192, 1, (64, 16))], ids=str
+)
+def test_a_tile_holds_several_blocks_of_moments(channels, groups, block, device):
+    """The last tile has one block too few each way."""
+
+    def function(x, w):
+        return F.group_norm(conv(x, w) + 50, groups)
+
+    inputs = [torch.randn(s, device=device) for s in [(3, 16, 8, 8), (channels, 16, 1, 1)]]
+    planned = Planned(function, inputs)
+    step = planned.schedule.steps[0]
+    assert step.bundle[0].block == block
+    configs = [Config("matmul", 128, 32, 16), Config("matmul", 128, 80, 16, warps=8)]
+    schedules = [planned.schedule.configured({step.signature: config}) for config in configs]
+    expected = function(*(x.double() for x in inputs))
+    for result in planned.run(*schedules):
+        assert relative_error(result, expected) < FLOORS[torch.float32]
+
+
+def test_a_small_images_moments_neither_pin_its_tile_nor_starve_its_merge():
+    shapes = [(2, 1024, 8, 8), (1024, 1024, 3, 3)]
+    inputs = [torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes]
+    schedule = fuser.explain(lambda x, w: F.group_norm(conv(x, w), 1), inputs).schedule
+    bundle, target = schedule.steps[0].bundle, schedule.target
+    configs = ranked_configs(bundle, target)
+    assert {(128, 128), (128, 160), (64, 64)} <= {(c.block_m, c.block_n) for c in configs}
+    _, merge = Generated.of(bundle, next(filter(has_second_launch, configs)), target).kernels
+    assert merge.programs >= 128
 
 
 def test_a_group_may_straddle_a_concatenation_that_costs_no_launch(device):
