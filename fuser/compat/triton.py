@@ -117,7 +117,9 @@ def interpreted(kernel: JITFunction, replaced: Mapping[str, Any]) -> Callable[..
     def rebound(value: Any) -> Any:
         if not isinstance(value, JITFunction):
             return value
-        return FunctionType(value.fn.__code__, scope, argdefs=value.fn.__defaults__)
+        function: Any = FunctionType(value.fn.__code__, scope, argdefs=value.fn.__defaults__)
+        function.fn = function  # where `tl.reduce` looks for it
+        return function
 
     scope |= {name: rebound(value) for name, value in scope.items()} | {"tl": tl, **replaced}
     return rebound(kernel)
