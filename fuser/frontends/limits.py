@@ -1,4 +1,4 @@
-"""How far a program's text is trusted, whatever its format. docs/formats.md lists the limits."""
+"""The limits on a program's size, whatever its format. docs/formats.md lists the limits."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from fuser.errors import FuserError
 from fuser.ir.index import Shape
 
 DEEPEST_NESTING = 64
+MOST_OPS = 1_000_000
 _HIGHEST_RANK = 32
 MOST_ELEMENTS = 1 << 48
 TENSOR_LIMIT = f"the limit of {_HIGHEST_RANK} axes and 2^{MOST_ELEMENTS.bit_length() - 1} elements"
@@ -29,3 +30,10 @@ def require_small_constant(spelled: object, shape: Shape, dtype: torch.dtype) ->
             f"a constant of type {spelled} is past the limit of {_LARGEST_CONSTANT >> 30} GiB",
             remedy="Split it or, in MLIR, keep it in a file as a named parameter.",
         )
+
+
+def too_many_ops(place: str = "") -> FuserError:
+    return FuserError(
+        f"with calls and loops written out, the program is past the limit of {MOST_OPS} ops",
+        place=place,
+    )

@@ -13,7 +13,7 @@ HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = HALVES | {torch.float32, torch.float64}
 # Only for a contraction's operands: a cast makes them, and no other op takes them.
 FP8 = frozenset({torch.float8_e4m3fn, torch.float8_e4m3fnuz})
-UNSIGNED = frozenset({torch.uint8, torch.uint16, torch.uint32})
+UNSIGNED = frozenset({torch.uint8, torch.uint16, torch.uint32, torch.uint64})
 INTEGERS = UNSIGNED | {torch.int8, torch.int16, torch.int32, torch.int64}
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {torch.bool}

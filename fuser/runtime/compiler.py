@@ -35,7 +35,8 @@ _ELEMENT_TYPES = {
     **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
     **{torch.float8_e4m3fn: "fp8e4nv", torch.float8_e4m3fnuz: "fp8e4b8"},
     **{torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
-    **{torch.uint8: "u8", torch.uint16: "u16", torch.uint32: "u32", torch.bool: "i8"},
+    **{torch.uint8: "u8", torch.uint16: "u16", torch.uint32: "u32", torch.uint64: "u64"},
+    torch.bool: "i8",
     torch.complex64: "i64",  # it is only ever loaded, and taken apart
 }
 

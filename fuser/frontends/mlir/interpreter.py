@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fuser.errors import FuserError
-from fuser.frontends.limits import MALFORMED, require_small_constant
+from fuser.frontends.limits import MALFORMED, MOST_OPS, require_small_constant, too_many_ops
 from fuser.frontends.mlir import literals
 from fuser.frontends.mlir.module import Function
 from fuser.frontends.mlir.records import Elements, Operation, Region, Type, Value
@@ -21,7 +21,6 @@ from fuser.frontends.weights import Finder
 from fuser.ir.nodes import Node, Origin, originating
 from fuser.ir.printer import format_type
 
-MOST_OPS = 1_000_000
 _RESOURCE_HEADER_BYTES = 4
 
 Scope = MutableMapping[str, Sequence[Any]]
@@ -78,12 +77,14 @@ class Site:
 
 
 class Interpreter:
+    """One lowering of a module's function, for one set of input shapes."""
+
     def __init__(self, survey: Survey, trace: Trace, archive: Finder) -> None:
         self.module, self.lowerings = survey.module, survey.lowerings
         self.trace, self.archive = trace, archive
         # For the values that dialects keep from one op to another, such as globals.
         self.state: dict[Any, Any] = {}
-        self._ops_run = 0
+        self.ops_run = 0
         self._scopes: dict[str, str] = {}
         self._tensors: dict[tuple[Elements | str, str | None], Node] = {}
 
@@ -111,8 +112,8 @@ class Interpreter:
     ) -> list[Any]:
         if len(arguments) != len(region.arguments):
             raise FuserError(f"{len(region.arguments)} arguments are given {len(arguments)} values")
-        self._ops_run += len(region.operations)
-        if self._ops_run > MOST_OPS:
+        self.ops_run += len(region.operations)
+        if self.ops_run > MOST_OPS:
             raise too_many_ops()
         scope.update((name, (x,)) for (name, _), x in zip(region.arguments, arguments, strict=True))
         done = 0
@@ -186,13 +187,6 @@ class Interpreter:
         except MALFORMED as error:
             cause = f"{op.name} is malformed: its operands or attributes do not fit ({error})"
             raise FuserError(cause, place=origin.place) from error
-
-
-def too_many_ops(place: str = "") -> FuserError:
-    return FuserError(
-        f"with calls and loops written out, the program is past the limit of {MOST_OPS} ops",
-        place=place,
-    )
 
 
 def _apply(lowering: Lowering, site: Site, operands: list[Any]) -> list[Any]:

@@ -8,11 +8,13 @@ from fuser.frontends.mlir.parser import File, is_function
 from fuser.frontends.mlir.records import FunctionType, Operation, Region, Symbol, Type
 
 _GLOBALS = ("util.global", "ml_program.global")
+# It names devices for sharding hints, which cannot change a result.
+_MESH = "sdy.mesh"
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """`body` is None for a declaration."""
+    """A function of the file. `body` is None for a declaration."""
 
     name: str
     place: str
@@ -22,6 +24,8 @@ class Function:
 
 
 class Module:
+    """The top level of a file."""
+
     def __init__(self, file: File) -> None:
         self.file, self.place = file, file.source.place
         self.functions: dict[str, Function] = {}
@@ -34,7 +38,7 @@ class Module:
                 self.functions[name] = self._function(name, op)
             elif op.name in _GLOBALS:
                 self.globals[self._new_name(op)] = op
-            else:
+            elif op.name != _MESH:
                 self.others.append(op)
 
     def _new_name(self, op: Operation) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from fuser.errors import FuserError
-from fuser.frontends.mlir.interpreter import MOST_OPS, EndOfText, Interpreter, too_many_ops
+from fuser.frontends.limits import MOST_OPS, too_many_ops
+from fuser.frontends.mlir.interpreter import EndOfText, Interpreter
 from fuser.frontends.mlir.module import Function, Module
 from fuser.frontends.mlir.parser import parse
 from fuser.frontends.mlir.records import Type

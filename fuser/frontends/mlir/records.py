@@ -44,7 +44,7 @@ class Type:
         if self.element is None:
             raise FuserError(
                 f"the type {self.text} is not supported",
-                remedy="Use f16, bf16, f32, f64, i1, or integers of 8 to 64 bits other than ui64.",
+                remedy="Use f16, bf16, f32, f64, i1, or integers of 8 to 64 bits.",
             )
         return self.element
 

@@ -11,11 +11,21 @@ from fuser.frontends.mlir.registry import Lowering, lowering_for
 CALLS = ("func.call", "util.call", "stablehlo.composite", "mhlo.composite")
 
 _GENERIC_BOOKKEEPING = ("operandSegmentSizes", "operand_segment_sizes")
+# What exporters and compilers note on any op, though it has no dialect's prefix: where its results
+# lie, what it is called, and how to compile it.
+_HINTS = frozenset(
+    {
+        *("layout", "operand_layouts", "result_layout", "result_layouts", "source_layout"),
+        *("minor_to_major", "xla_shape", "sharding", "frontend_attributes", "device"),
+        *("metadata", "op_name", "op_type", "doc", "loc_name"),
+        *("compilation_info", "lowering_config", "translation_info", "root_op"),
+    }
+)
 
 
 @dataclass
 class Findings:
-    """`size` counts ops, and `depth` regions, with every call written out in place."""
+    """What a region needs. `size` counts ops, and `depth` regions, with every call inlined."""
 
     unsupported: dict[str, str] = field(default_factory=dict)
     size: int = 0
@@ -29,6 +39,8 @@ class Findings:
 
 
 class Survey:
+    """The lowerings of a module's ops, and the findings for each function that is asked about."""
+
     def __init__(self, module: Module) -> None:
         self.module = module
         self.lowerings: dict[Operation, Lowering] = {}
@@ -62,6 +74,8 @@ class Survey:
 
     def _callee(self, op: Operation) -> Function | None:
         symbol = op.attributes.get("callee") if op.name in CALLS else None
+        if isinstance(called := op.attributes.get("called_computations"), list) and called:
+            symbol = called[0]
         callee = self.module.functions.get(symbol.name) if isinstance(symbol, Symbol) else None
         return callee if callee and callee.body else None
 
@@ -94,9 +108,9 @@ class Survey:
 
 
 def is_inherent(key: str, lowering: Lowering) -> bool:
-    """Whether the attribute bears on the result. Segment sizes go to the lowerings that ask."""
-    if key in _GENERIC_BOOKKEEPING:
-        return lowering.handles(key)
+    """Whether the attribute bears on the result. A hint goes to the lowerings that ask."""
+    if key in _GENERIC_BOOKKEEPING or key in _HINTS or key.startswith("_"):
+        return key in lowering.signature.parameters
     return "." not in key and key not in lowering.ignored
 
 

@@ -17,7 +17,7 @@ _ELEMENTS = {
     "i1": torch.bool,
     "index": torch.int64,
     **{f"{s}i{n}": getattr(torch, f"int{n}") for s in ("", "s") for n in (8, 16, 32, 64)},
-    **{f"ui{n}": getattr(torch, f"uint{n}") for n in (8, 16, 32)},
+    **{f"ui{n}": getattr(torch, f"uint{n}") for n in (8, 16, 32, 64)},
 }
 _SCALAR = re.compile(r"index|[su]?i\d+|[bt]?f\d+(?:E\w+)?")
 _CONTAINERS = frozenset({"tensor", "vector", "memref", "tuple", "complex"})

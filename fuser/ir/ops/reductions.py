@@ -20,6 +20,9 @@ def reduce(op: str, x: Node, over: Sequence[int], *, keepdim: bool = False) -> N
     """sum, prod, max, min, mean or var (biased), in `x`'s type. On bools, max is any, min all."""
     if x.dtype == torch.bool:
         return cast(reduce(op, cast(x, torch.uint8), over, keepdim=keepdim), torch.bool)
+    if x.dtype == torch.uint64 and op in ("max", "min"):  # which PyTorch cannot reduce
+        ordered = cast(apply("xor", x, 1 << 63), torch.int64)
+        return apply("xor", cast(reduce(op, ordered, over, keepdim=keepdim), x.dtype), 1 << 63)
     over = tuple(sorted({axis % x.rank for axis in over})) if x.rank else ()
     shape = tuple(size for axis, size in enumerate(x.shape) if axis not in over)
     if not x.numel:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,10 +26,16 @@ from fuser.ir.nodes import (
     View,
 )
 from fuser.ir.reference.boxes import Box
-from fuser.ir.scalar import FLOATS, OPS, Scalar, cast_tensor, compute_type
+from fuser.ir.scalar import FLOATS, OPS, Scalar, as_element, cast_tensor, compute_type
 
 # PyTorch has almost no kernels for these.
-HELD_AS_INT64 = (torch.uint16, torch.uint32)
+HELD_AS_INT64 = (torch.uint16, torch.uint32, torch.uint64)
+# The ops whose results differ when the bits of a uint64 are read as an int64.
+_ON_UINT64: dict[str, Callable[..., Any]] = {
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"maximum": np.maximum, "minimum": np.minimum, "abs": np.abs, "cast": np.asarray},
+    **{"div": np.floor_divide, "rem": np.remainder, "shr": np.right_shift},
+}
 
 # The coordinates of some of a node's elements: a tensor for each axis, which broadcast together.
 Coordinates = Sequence[Tensor]
@@ -109,6 +116,7 @@ class Evaluator:
 
     def scalar(self, value: Scalar) -> Tensor:
         dtype = torch.float64 if isinstance(value, float) else None
+        value = as_element(value, torch.int64) if type(value) is int else value
         return torch.tensor(value, dtype=dtype, device=self.device)
 
     def tensor(self, value: Any) -> Tensor:
@@ -128,6 +136,10 @@ class Evaluator:
     def apply(
         self, op: str, dtype: torch.dtype, operands: list[Tensor], operand_type: torch.dtype
     ) -> Tensor:
+        if operand_type == torch.uint64 and op in _ON_UINT64:
+            with np.errstate(all="ignore"):
+                result = _ON_UINT64[op](*(x.to(operand_type).numpy(force=True) for x in operands))
+            return self.tensor(np.array(result)).to(dtype)
         if op == "cast":
             return cast_tensor(operands[0], dtype)
         if op == "bitcast":

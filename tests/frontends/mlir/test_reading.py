@@ -166,15 +166,15 @@ def calls(depth, times):
     [
         (b"ML\xefR\x01\x00", "bytecode(.|\n)*iree-opt"),
         (b"module {\n\xff}", "p.txt:2:1: this is not UTF-8"),
-        (b"PK\x03\x04\x00\x9f", "zip archive(.|\n)*torch.export.load"),
+        (b"PK\x03\x04\x00\x9f", "zip archive(.|\n)*cut off"),
         ("", "no public function"),
-        ("version https://git-lfs.github.com/spec/v1\n", "not MLIR or MIL text.*git-lfs.*v1`$"),
+        ("Some notes\nabout a model", "not MLIR or MIL text.*`Some notes`$"),
         ("\x1b[1mmodule {}", r"begins with `\\x1b\[1mmodule"),
         (function(f"%y = stablehlo.abs\xa0%x : {T}"), r"2:19: syntax error.*found `\\xa0`"),
         ("in.mlir:3:1: error: failed to legalize\n  %0 = a.b\n  ^\n", "compiler's error log"),
         (function(f"%y = stablehlo.abs %z : {T}"), "2:6: .*%z is not defined"),
         (function(f"%y = stablehlo.abs %x oops : {T}"), "2:6: syntax error.*oops"),
-        (function(f"%y = stablehlo.convert %x : ({T}) -> tensor<2xui64>"), "2:6: .*not supported"),
+        (function(f"%y = stablehlo.convert %x : ({T}) -> tensor<2xui4>"), "2:6: .*not supported"),
         (function(f"%y = stablehlo.convert %x : ({T}) -> tensor<2xf16>"), "1:1: .*declared as"),
         (function(f"%y = call @main(%x) : ({T}) -> {T}"), "2:6: calls are recursive"),
         (calls(100, 1), "limit of 64"),
@@ -248,9 +248,10 @@ def survives_damage(written, text, rounds, inputs=None):
             assert error.place
 
 
-def test_damaged_programs_raise_only_fuser_errors(written):
-    survives_damage(written, LAYER, 1500, INPUTS)
-    survives_damage(written, (FIXTURES / "self_checking.mlir").read_text(), 500)
+@pytest.mark.parametrize("rounds", [200, pytest.param(1500, marks=pytest.mark.slow)])
+def test_damaged_programs_raise_only_fuser_errors(written, rounds):
+    survives_damage(written, LAYER, rounds, INPUTS)
+    survives_damage(written, (FIXTURES / "self_checking.mlir").read_text(), rounds // 3)
 
 
 @pytest.mark.slow

@@ -15,6 +15,9 @@ from fuser.ir.nodes import Node
 
 
 def _merge_extra_attributes(op: Operation) -> None:
+    """Its attributes may be given by an alias, and continued after `attrs =`."""
+    if op.positional and isinstance(op.positional[0], dict):
+        op.attributes |= op.positional.pop(0)
     op.attributes |= op.attributes.pop("attrs", {})
 
 

@@ -21,7 +21,7 @@ from fuser.frontends.mlir.records import Operation, Region, Value
 from fuser.ir import ops
 from fuser.ir.index import axes, ravel
 from fuser.ir.nodes import Fill, Node
-from fuser.ir.scalar import lowest, reduction_identity
+from fuser.ir.scalar import INTEGERS, lowest, reduction_identity
 
 _SUMS = ("addf", "addi")
 _EXTREMES = {
@@ -29,6 +29,8 @@ _EXTREMES = {
 }
 _ON_NUMBERS = dict.fromkeys(_SUMS, "sum") | dict.fromkeys(("mulf", "muli"), "prod") | _EXTREMES
 _ON_BITS = {"andi": "min", "muli": "min", "minui": "min", "ori": "max", "maxui": "max"}
+# What each does to one bit of every term.
+_BITWISE = {"andi": "min", "ori": "max", "xori": "sum"}
 _MIRRORED = {"gt": "lt", "ge": "le", "lt": "gt", "le": "ge"}
 
 
@@ -38,6 +40,13 @@ def reduce_by(combiner: str, initial: Node, terms: Node, over: Sequence[int]) ->
     if terms.dtype == torch.bool and combiner in ("xori", "addi"):
         count = ops.reduce("sum", ops.cast(terms, torch.int32), over, keepdim=True)
         return ops.apply("xor", initial, arith.convert(count, torch.bool))
+    if terms.dtype in INTEGERS and combiner in _BITWISE:
+        places = ops.iota((8 * terms.dtype.itemsize,), 0, terms.dtype)
+        bits = ops.apply("and", ops.apply("shr", ops.unsqueeze(terms, -1), places), 1)
+        kept = ops.apply("and", ops.reduce(_BITWISE[combiner], bits, over, keepdim=True), 1)
+        return arith.BINARY[combiner](
+            ops.reduce("sum", ops.apply("shl", kept, places), [-1]), initial
+        )
     if op is None:
         raise _unrecognised()
     if combiner.endswith("numf"):
@@ -55,8 +64,8 @@ def reduce_by(combiner: str, initial: Node, terms: Node, over: Sequence[int]) ->
 
 
 @dataclass(frozen=True)
-class _Contest:
-    """A step takes `taken` if `term` beats `best`, which is an output: `op` says which way."""
+class _Selection:
+    """A compare-and-select. It takes `taken` if `term` beats the output `best`, as `op` says."""
 
     term: Value
     best: Value
@@ -103,7 +112,7 @@ class Accumulation:
         step = self._definition(self.yielded[output])
         name = step.name.partition(".")[2]
         if name == "select":
-            return self._chosen(output, self._contest(step, output))
+            return self._chosen(output, self._selection(step, output))
         if name == "fma" and step.operands[2] == output:
             return accumulated(initial, self._products(at, step.operands[:2]))
         term = self._other(step, output)
@@ -120,61 +129,63 @@ class Accumulation:
         a, b = map(self._value, factors)
         return sum_of_products(self.nest, at, a, b)
 
-    def _chosen(self, output: Value, contest: _Contest) -> Node:
+    def _chosen(self, output: Value, selection: _Selection) -> Node:
         at = self.positions[output]
         initial, over = self.nest.read(at), self.nest.reduced(at)
-        terms = self._spread(contest.term, over)
-        if contest.best != output:
-            return self._companion(contest, initial, terms, over)
-        if contest.taken != contest.term:
+        terms = self._spread(selection.term, over)
+        if selection.best != output:
+            return self._companion(selection, initial, terms, over)
+        if selection.taken != selection.term:
             raise _unrecognised()
-        if contest.kind != "numf":
-            return reduce_by(contest.op + contest.kind, initial, terms, over)
-        best = ops.reduce(contest.op, _without_nans(contest.op, terms), over, keepdim=True)
-        return ops.apply(f"{contest.op}imum", best, initial)
+        if selection.kind != "numf":
+            return reduce_by(selection.op + selection.kind, initial, terms, over)
+        best = ops.reduce(selection.op, _without_nans(selection.op, terms), over, keepdim=True)
+        return ops.apply(f"{selection.op}imum", best, initial)
 
-    def _companion(self, contest: _Contest, initial: Node, terms: Node, over: list[int]) -> Node:
+    def _companion(
+        self, selection: _Selection, initial: Node, terms: Node, over: list[int]
+    ) -> Node:
         """What was taken at the last step that won, or `initial` if none did."""
-        op, leader = contest.op, self.positions[contest.best]
+        op, leader = selection.op, self.positions[selection.best]
         if self.nest.reduced(leader) != over:
             raise _unrecognised()
         start, sizes = self.nest.read(leader), [self.nest.loops[loop] for loop in over]
         count = math.prod(sizes)
         step = ops.index_values(terms.shape, ravel([axes(terms.shape)[a] for a in over], sizes))
-        if contest.kind == "ui":
+        if selection.kind == "ui":
             terms, start = arith.in_unsigned_order(terms), arith.in_unsigned_order(start)
         eligible = ops.apply("eq", terms, terms)
-        if self._leader_kind(contest) in ("imumf", "f"):  # nothing beats a NaN once it is held
+        if self._leader_kind(selection) in ("imumf", "f"):  # nothing beats a NaN once it is held
             poisoned = ops.reduce("min", ops.where(eligible, count, step), over, keepdim=True)
             eligible = ops.apply("lt", step, poisoned)
         competing = ops.where(eligible, terms, reduction_identity(op, terms.dtype))
         best = ops.reduce(op, competing, over, keepdim=True)
-        beats = ("g" if op == "max" else "l") + ("e" if contest.wins_ties else "t")
+        beats = ("g" if op == "max" else "l") + ("e" if selection.wins_ties else "t")
         won = ops.apply("and", ops.apply("eq", terms, best), ops.apply(beats, terms, start))
-        end, never = ("max", -1) if contest.wins_ties else ("min", count)
+        end, never = ("max", -1) if selection.wins_ties else ("min", count)
         winners = ops.where(ops.apply("and", won, eligible), step, never)
         winner = ops.reduce(end, winners, over, keepdim=True)
-        offered = self._value(contest.taken)
+        offered = self._value(selection.taken)
         taken = ops.where(ops.apply("eq", step, winner), offered, lowest(offered.dtype))
         picked = ops.reduce("max", taken, over, keepdim=True)
         return ops.where(ops.apply("eq", winner, never), initial, picked)
 
-    def _leader_kind(self, contest: _Contest) -> str:
-        """How the output that `contest` compares with is updated, which must be by that term."""
-        step = self._definition(self.yielded[contest.best])
+    def _leader_kind(self, selection: _Selection) -> str:
+        """How the output that `selection` compares with is updated, which must be by that term."""
+        step = self._definition(self.yielded[selection.best])
         if step.name == "arith.select":
-            own = self._contest(step, contest.best)
+            own = self._selection(step, selection.best)
             term, combiner = own.taken, own.op + own.kind
         else:
-            term, combiner = self._other(step, contest.best), step.name.partition(".")[2]
+            term, combiner = self._other(step, selection.best), step.name.partition(".")[2]
         kind = combiner[3:]
-        comparable = ("numf", "imumf", "f") if contest.kind == "numf" else (contest.kind,)
-        agrees = _EXTREMES.get(combiner) == contest.op and kind in comparable
-        if term != contest.term or not agrees or contest.kind == "imumf":
+        comparable = ("numf", "imumf", "f") if selection.kind == "numf" else (selection.kind,)
+        agrees = _EXTREMES.get(combiner) == selection.op and kind in comparable
+        if term != selection.term or not agrees or selection.kind == "imumf":
             raise _unrecognised()
         return kind
 
-    def _contest(self, select: Operation, output: Value) -> _Contest:
+    def _selection(self, select: Operation, output: Value) -> _Selection:
         condition, chosen, otherwise = select.operands
         comparison = self._definition(condition)
         if comparison.name not in ("arith.cmpf", "arith.cmpi") or output not in (chosen, otherwise):
@@ -194,7 +205,7 @@ class Accumulation:
             # If a NaN is taken, the result depends on the order of the steps, which is free.
             kind = "numf" if (family == "o") != kept_if_true else "imumf"
         op, taken = "max" if relation[0] == "g" else "min", otherwise if kept_if_true else chosen
-        return _Contest(term, best, taken, op, relation[1] == "e", kind)
+        return _Selection(term, best, taken, op, relation[1] == "e", kind)
 
     def _definition(self, value: Value) -> Operation:
         if value not in self.definitions:
@@ -225,5 +236,5 @@ def _without_nans(op: str, x: Node) -> Node:
 def _unrecognised() -> FuserError:
     return FuserError(
         "its body updates an output in a way that is no reduction that fuser knows",
-        remedy="Sums, products, maxima, minima, any, all and the position of an extreme are known.",
+        remedy="It knows sums, products, extremes and their positions, and bitwise ops.",
     )

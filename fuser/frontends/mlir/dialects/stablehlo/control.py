@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import MOST_OPS, too_many_ops
 from fuser.frontends.mlir.dialects import func
 from fuser.frontends.mlir.dialects.stablehlo.common import (
     ScalarBody,
@@ -15,9 +16,10 @@ from fuser.frontends.mlir.dialects.stablehlo.common import (
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.records import Operation, Region, Symbol, integers
 from fuser.ir import ops
-from fuser.ir.nodes import Node
+from fuser.ir.nodes import Fill, Map, Node
 
-MOST_ITERATIONS = 4096
+# After so many iterations, a loop that is on course to pass the limit on ops is refused.
+_TRIAL_ITERATIONS = 256
 
 
 def _choose(site: Site, conditions: Sequence[Node], branches: Sequence[Region]) -> tuple[Any, ...]:
@@ -60,14 +62,25 @@ def _drop_region_names(op: Operation) -> None:
 @hlo("while", normalise=_drop_region_names)
 def while_(site: Site, *carried: Any) -> tuple[Any, ...]:
     condition, body = site.op.regions
-    for _ in range(MOST_ITERATIONS + 1):
-        goes_on = known_scalar(site, site.run(condition, carried)[0])
-        if goes_on is None:
-            raise FuserError("a loop whose length depends on the inputs' values is not supported")
-        if not goes_on:
-            return carried
+    start, distances = site.interpreter.ops_run, list[float | None]()
+    while goes_on := known_scalar(site, test := site.run(condition, carried)[0]):
+        distances.append(_distance(test))
+        if len(distances) == _TRIAL_ITERATIONS:
+            first, last, spent = distances[0], distances[-1], site.interpreter.ops_run - start
+            if first is not None and last is not None and spent * last >= MOST_OPS * (first - last):
+                raise too_many_ops()
         carried = tuple(_folded(site, value) for value in site.run(body, carried))
-    raise FuserError(f"the loop runs past the limit of {MOST_ITERATIONS} iterations")
+    if goes_on is None:
+        raise FuserError("a loop whose length depends on the inputs' values is not supported")
+    return carried
+
+
+def _distance(test: Node) -> float | None:
+    """How far a loop's counter is from its bound, if the test compares the two."""
+    match test:
+        case Map(operands=(Fill(value=counter), Fill(value=bound))):
+            return abs(bound - counter)
+    return 1 if isinstance(test, Fill) else None
 
 
 def _folded(site: Site, value: Any) -> Any:
@@ -98,7 +111,7 @@ def optimization_barrier(site: Site, *operands: Any) -> tuple[Any, ...]:
     return operands
 
 
-@hlo("tuple", ignored=["xla_shape"])
+@hlo("tuple")
 def tuple_(site: Site, *items: Any) -> list[Any]:
     return list(items)
 

@@ -13,6 +13,7 @@ from fuser.frontends.mlir.dialects.stablehlo.common import (
     require_one_shape,
 )
 from fuser.frontends.mlir.interpreter import Site
+from fuser.frontends.mlir.records import Region
 from fuser.frontends.mlir.registry import lowers
 from fuser.ir import ops
 from fuser.ir.nodes import Node
@@ -34,13 +35,22 @@ def _order(keys: Sequence[Node], precedes: Callable[..., Node], count: int) -> N
     return ops.reduce("max", ops.where(lands, ops.iota(lands.shape, -1, torch.int32), 0), [-1])
 
 
-@hlo("sort", ignored=["is_stable"])
-def sort(site: Site, *inputs: Node, dimension: int = -1) -> tuple[Node, ...]:
+def sorted_by(
+    site: Site, comparator: Region, inputs: Sequence[Node], dimension: int, count: int | None = None
+) -> tuple[Node, ...]:
+    """The first `count` elements, or all, of each input along `dimension`."""
     require_one_shape(*inputs)
     axis = one_axis(dimension + inputs[0].rank * (dimension < 0), inputs[0].rank)
-    rows, body = [ops.transpose(x, axis) for x in inputs], ScalarBody(site, site.op.regions[0])
-    order = _order(rows, lambda *keys: body(*keys)[0], rows[0].shape[-1])
+    rows, body = [ops.transpose(x, axis) for x in inputs], ScalarBody(site, comparator)
+    count = rows[0].shape[-1] if count is None else count
+    require(0 <= count <= rows[0].shape[-1], f"there are not {count} elements to take")
+    order = _order(rows, lambda *keys: body(*keys)[0], count)
     return tuple(ops.transpose(ops.take_along(row, -1, order, clamp=True), axis) for row in rows)
+
+
+@hlo("sort", ignored=["is_stable"])
+def sort(site: Site, *inputs: Node, dimension: int = -1) -> tuple[Node, ...]:
+    return sorted_by(site, site.op.regions[0], inputs, dimension)
 
 
 @lowers("chlo.top_k", "mhlo.topk")

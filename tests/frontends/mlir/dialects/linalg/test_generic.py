@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fuser
 from fuser.errors import FuserError
 from fuser.ir.nodes import Contract, Gather, Reduce
 
@@ -207,3 +208,28 @@ def test_refusal(agrees, maps, body, cause):
     with pytest.raises(FuserError, match=cause) as raised:
         agrees(generic("i+k", maps, THREE_FLOATS, body), inputs, inputs[2])
     assert "program.mlir:2:" in raised.value.place
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32])
+@pytest.mark.parametrize("name", ["and", "or", "xor"])
+def test_bitwise_reductions(agrees, name, dtype):
+    limits, combine = torch.iinfo(dtype), getattr(torch, f"bitwise_{name}")
+    x, start = (torch.randint(limits.min, limits.max, size, dtype=dtype) for size in [(2, 9), (9,)])
+    text = f"linalg.reduce {{ arith.{name}i }} ins(%a : $a) outs(%b : $b) dimensions = [0]"
+    agrees(text, [x, start], combine(combine(*x), start))
+
+
+def test_its_attributes_may_be_an_alias(tmp_path):
+    (tmp_path / "m").write_text("""
+    #same = affine_map<(i) -> (i)>
+    #trait = {indexing_maps = [#same, #same], iterator_types = ["parallel"], doc = "negate"}
+    func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
+      %y = linalg.generic #trait ins(%x : tensor<3xf32>) outs(%x : tensor<3xf32>)
+          attrs = {__internal_linalg_transform__ = "tiled"} {
+      ^bb0(%v: f32, %o: f32):
+        %n = arith.negf %v : f32
+        linalg.yield %n : f32
+      } -> tensor<3xf32>
+      return %y : tensor<3xf32>
+    }""")
+    assert fuser.compile(tmp_path / "m")(torch.arange(3.0)).tolist() == [0, -1, -2]

@@ -44,12 +44,13 @@ def test_attention_whose_max_has_a_floor_and_skips_nans_is_one_kernel():
     assert templates(compiled.plan) == {"attention": 1}
 
 
-def test_damaged_programs_raise_only_fuser_errors(tmp_path):
+@pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_damaged_programs_raise_only_fuser_errors(tmp_path, rounds):
     def written(text):
         (tmp_path / "program.mlir").write_text(text)
         return tmp_path / "program.mlir"
 
-    survives_damage(written, (FIXTURES / "attention_2022.mlir").read_text(), 1000)
+    survives_damage(written, (FIXTURES / "attention_2022.mlir").read_text(), rounds)
 
 
 @pytest.mark.parametrize("case", ["encoder", "vdiffusion"])
@@ -86,6 +87,7 @@ def v_diffusion(shared):
     return fuser.read(shared / "programs" / "v_diffusion.linalg.mlir", partial=True)
 
 
+@pytest.mark.slow
 def test_v_diffusion_has_a_kernel_for_each_conv_norm_and_attention(v_diffusion):
     counts = templates(fuser.explain(v_diffusion))
     assert (counts["conv"], counts["attention"]) == (110, 18)

@@ -45,6 +45,7 @@ def test_mobilebert_passes_its_own_checks(shared):
     assert passes(shared / "programs" / "mobilebert.stablehlo.mlir")
 
 
+@pytest.mark.slow
 def test_mobilebert_needs_about_as_few_launches_as_its_pytorch_twin(shared):
     workloads = runpy.run_path(shared / "yardstick" / "workloads.py")
     twin = fuser.explain(*workloads["build"]("mobilebert_tf32", "meta"), precision="tf32")
