@@ -1,5 +1,6 @@
 """From a path to a `Program`. The format is told by the content, never by the name."""
 
+import importlib.util
 import os
 import re
 from dataclasses import replace
@@ -29,7 +30,7 @@ def read(
     entry: str | None = None,
     partial: bool = False,
 ) -> Program:
-    """Reads MLIR text, MIL text or a `.mlmodelc` folder.
+    """Reads an ONNX model, MLIR text, MIL text or a `.mlmodelc` folder.
 
     `weights` is a weight file, or "random" to fill absent weights with seeded values; without it,
     weights are looked for in their usual place. `entry` names the function, where the file has
@@ -52,12 +53,13 @@ def read_entries(
     if (format := format_of(path)) in _OPENED_ELSEWHERE:
         cause = f"this is a {format}, not a program's text"
         raise FuserError(cause, place=str(path), remedy=_OPENED_ELSEWHERE[format])
-    source = _text_of(path)
     random = weights == RANDOM
     weight_path = None if random or weights is None else Path(weights)
     if weight_path and not weight_path.exists():
         raise FuserError("there is no such weight file", place=str(weight_path))
-    if _MIL.match(source.text):
+    if format == "onnx":
+        programs = [_read_onnx(path, weight_path, partial)]
+    elif _MIL.match((source := _text_of(path)).text):
         programs = read_mil(source, weight_path, partial=partial)
     else:
         programs = _read_mlir_or_explain(source, weight_path, partial)
@@ -65,7 +67,7 @@ def read_entries(
     if entry and not chosen:
         raise FuserError(
             f"there is no public function named {entry!r}",
-            place=str(source.path),
+            place=str(path),
             remedy=_entry_remedy(programs),
         )
     return [replace(program, random_weights=random) for program in chosen or programs]
@@ -84,6 +86,20 @@ def only_entry(programs: list[Program]) -> Program:
 def _entry_remedy(programs: list[Program]) -> str:
     names = ", ".join(program.entry for program in programs)
     return f"Name one with --entry (`entry=` in Python): {names}."
+
+
+def _read_onnx(path: Path, weights: Path | None, partial: bool) -> Program:
+    if partial:
+        raise FuserError("--partial does not apply to ONNX, which is not text", place=str(path))
+    if not importlib.util.find_spec("onnx"):
+        raise FuserError(
+            "this is an ONNX model, and the onnx package is not installed",
+            place=str(path),
+            remedy="Install it with: pip install 'fuser[onnx]'",
+        )
+    from fuser.frontends.onnx.programs import read_onnx
+
+    return read_onnx(path, weights)
 
 
 def _read_mlir_or_explain(source: Source, weights: Path | None, partial: bool) -> list[Program]:

@@ -12,13 +12,14 @@ from fuser.frontends.weights import Finder
 from fuser.ir import ops
 from fuser.ir.graph import upstream
 from fuser.ir.index import Shape
-from fuser.ir.nodes import Input, Node, Weight
+from fuser.ir.nodes import Fill, Input, Node, Weight
 from fuser.ir.reference import evaluate_nodes
 
 # Passes can see the values of literals this small. Integers are often tables of indices.
 _MOST_LITERAL_FLOATS = 16
 _MOST_LITERAL_INTEGERS = 1 << 16
 _MOST_EVALUATED = 1 << 30
+_LONGEST_LIST = 4096
 
 
 class Trace:
@@ -30,6 +31,8 @@ class Trace:
         self.checks: list[Check] = []
         # The new value of each argument that the program changes in place.
         self.writes: dict[Input, Node] = {}
+        # Weights that only another size may need. They are loaded with the rest.
+        self.spare: list[Weight] = []
         self._weights: dict[str, tuple[Weight, Finder]] = {}
         self._inline: dict[Node, Tensor] = {}
         # What `value_of` has failed on, so that asking often does not walk the graph often.
@@ -73,13 +76,20 @@ class Trace:
             return None
         return evaluate_nodes([node], {n: known[n] for n in upstream([node]) if n in known})[0]
 
-    def required_value(self, node: Node) -> Tensor | None:
-        """As `value_of`, for a size or an axis. It reads weight files if it has to."""
+    def numbers(self, node: Node, role: str) -> list[Any]:
+        """The elements of a size, an axis or the like. Weight files are read if they have to be."""
+        if node.numel > _LONGEST_LIST:
+            raise FuserError(f"its `{role}` is not a number or a short list of them")
+        if isinstance(node, Fill):
+            return [node.value] * node.numel
         steps = upstream([node])
         if any(isinstance(step, Input) or step.numel > _MOST_EVALUATED for step in steps):
-            return None
-        weights = [step for step in steps if isinstance(step, Weight)]
-        return evaluate_nodes([node], {weight: self.load(weight) for weight in weights})[0]
+            raise FuserError(
+                f"its `{role}` is known only at run time, which is not supported",
+                remedy="It must be a constant, or follow from the inputs' shapes.",
+            )
+        weights = {step: self.load(step) for step in steps if isinstance(step, Weight)}
+        return evaluate_nodes([node], weights)[0].flatten().tolist()
 
     def load(self, weight: Weight) -> Tensor:
         """The weight's values. They are read once, so a later size never returns to the file."""

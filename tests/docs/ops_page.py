@@ -7,6 +7,8 @@ from fuser.frontends.aten.table import LOWERINGS as ATEN
 from fuser.frontends.mil.decoders import DECODERS
 from fuser.frontends.mil.table import LOWERINGS as MIL
 from fuser.frontends.mlir.registry import lowered_names
+from fuser.frontends.onnx.table import LOWERINGS as ONNX
+from fuser.frontends.onnx.table.registry import RUNTIME
 
 FALLBACKS = {name for name, lower in MIL.items() if lower.__module__.endswith(".fallbacks")}
 INTRODUCTION = """\
@@ -16,7 +18,8 @@ This page is generated from the op tables, by `python -m tests.docs.ops_page > d
 
 A PyTorch op that is not listed is first decomposed by PyTorch. If that fails, or if a listed op has
 arguments that its lowering does not handle, it runs in PyTorch and the plan lists it as a fallback.
-MLIR's torch dialect uses the same table. See [formats](formats.md) for each format's limits.
+MLIR's torch dialect uses the same table. A standard ONNX op that is not listed is expanded by
+ONNX's definition of it, if it has one. See [formats](formats.md) for each format's limits.
 """
 
 
@@ -34,7 +37,12 @@ def page():
         dialect, _, op = name.partition(".")
         dialects[dialect].add(op)
     mil = {"Ops": MIL.keys() - FALLBACKS, "Weight decoders": DECODERS, "Run in PyTorch": FALLBACKS}
-    sections = {"PyTorch": {"ATen": ATEN}, "MLIR": dialects, "MIL": mil}
+    fused = {name for name in ONNX if name.startswith(RUNTIME)}
+    onnx = {
+        "Ops": ONNX.keys() - fused,
+        RUNTIME[:-1]: {name.removeprefix(RUNTIME) for name in fused},
+    }
+    sections = {"PyTorch": {"ATen": ATEN}, "ONNX": onnx, "MLIR": dialects, "MIL": mil}
     return "\n".join([INTRODUCTION, *(section(*each) for each in sections.items())])
 
 

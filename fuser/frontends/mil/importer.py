@@ -14,10 +14,8 @@ from fuser.frontends.mil.table import LOWERINGS, Parameter, parameters_of
 from fuser.frontends.oplib import Unsupported
 from fuser.frontends.source import Source
 from fuser.frontends.trace import Trace
-from fuser.ir.nodes import Constant, Fill, Input, Node, Origin, originating
+from fuser.ir.nodes import Input, Node, Origin, originating
 from fuser.ir.printer import format_type
-
-_LONGEST_LIST = 4096
 
 
 def faults(statement: Statement) -> list[str]:
@@ -107,17 +105,9 @@ class Importer:
         raise FuserError(f"its `{parameter.name}` is of the wrong kind")
 
     def _known(self, parameter: Parameter, value: Any) -> list[Any]:
-        if not isinstance(value, Node) or value.numel > _LONGEST_LIST:
+        if not isinstance(value, Node):
             raise FuserError(f"its `{parameter.name}` is not a number or a short list of them")
-        if isinstance(value, Fill):
-            return [value.value] * value.numel
-        data = value.data if isinstance(value, Constant) else self.trace.required_value(value)
-        if data is None:
-            raise FuserError(
-                f"its `{parameter.name}` is known only at run time, which is not supported",
-                remedy="It must be a constant, or follow from the inputs' shapes.",
-            )
-        return data.flatten().tolist()
+        return self.trace.numbers(value, parameter.name)
 
     def _define(self, declared: list[tuple[str, Type]], results: Sequence[Any]) -> None:
         if len(declared) != len(results):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fuser.ir import ops
+from fuser.ir.index import axes
 from fuser.ir.nodes import Iota, Node
 
 MASK_TYPES = (torch.bool, torch.uint8)
@@ -25,3 +26,11 @@ def first_indexed_axis(indexed: Sequence[int]) -> int:
 def checked(positions: Node, length: int) -> Node:
     """`positions` as int64, by way of a gather, so that one out of range is an error."""
     return ops.take(ops.iota((length,), 0), 0, positions)
+
+
+def gather_nd(x: Node, coordinates: Sequence[Node], batch_dims: int) -> Node:
+    """The slices of `x` at `coordinates`, which index the axes after its first `batch_dims`."""
+    picked = coordinates[0].shape
+    shape = (*picked, *x.shape[batch_dims + len(coordinates) :])
+    spread = [ops.broadcast(each, shape, range(len(picked))) for each in coordinates]
+    return ops.gather(x, shape, [*axes(shape)[:batch_dims], *spread, *axes(shape)[len(picked) :]])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fuser.frontends.oplib.activations import rounded_once
 from fuser.frontends.oplib.arguments import along
 from fuser.ir import ops
 from fuser.ir.nodes import Node
@@ -81,3 +82,19 @@ def batch_norm(
     offset = ops.mul(ops.cast(mean, wide.dtype), gain)
     offset = ops.sub(ops.cast(shift, wide.dtype) if shift else 0, offset)
     return _channel_affine(wide, gain, offset, x.dtype)
+
+
+@rounded_once
+def local_response_norm(
+    x: Node, neighbours: tuple[int, int], alpha: float, beta: float, bias: float
+) -> Node:
+    """`neighbours` counts the channels before and after each one that share its statistic."""
+    size, squares = sum(neighbours) + 1, ops.transpose(ops.mul(x, x), 1, -1)
+    nearby = ops.transpose(ops.pool("sum", squares, [size], [1], [neighbours]), 1, -1)
+    return ops.div(x, ops.apply("pow", ops.add(ops.mul(nearby, alpha / size), bias), beta))
+
+
+def statistics(x: Node, over: Sequence[int], epsilon: float) -> tuple[Node, Node]:
+    """The mean and the reciprocal deviation."""
+    mean, var = (ops.reduce(op, ops.widen(x), over, keepdim=True) for op in ("mean", "var"))
+    return mean, ops.apply("rsqrt", ops.add(var, epsilon))

@@ -1,6 +1,8 @@
 """Reductions and running totals."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -60,3 +62,39 @@ def logsumexp(x: Node, dims: Axes, keepdim: bool) -> Node:
     top = ops.where(ops.apply("eq", ops.apply("abs", top), math.inf), 0, top)
     logarithm = ops.apply("log", total("sum", ops.apply("exp", ops.sub(wide, top)), dims, keepdim))
     return ops.cast(ops.add(logarithm, ops.reshape(top, logarithm.shape)), dtype)
+
+
+def scan(op: str, x: Node, axis: int, exclusive: bool, reverse: bool) -> Node:
+    """A running sum or product, which may leave out each element itself, or start from the end."""
+    flipped = [axis] * reverse
+    x = ops.flip(x, flipped)
+    if exclusive:
+        x = ops.pad(x, [(1, -1)] + [(0, 0)] * (x.rank - axis - 1), op == "prod")
+    return ops.flip(ops.cumulative(op, x, axis), flipped)
+
+
+def _same(x: Node) -> Node:
+    return x
+
+
+def _square(x: Node) -> Node:
+    return ops.mul(x, x)
+
+
+# The reduction, what is done to each element first, and what is done to the total.
+NAMED: dict[str, tuple[str, Callable[[Node], Node], Callable[[Node], Node]]] = {
+    **{op: (op, _same, _same) for op in ("sum", "prod", "max", "min", "mean")},
+    "sum_square": ("sum", _square, _same),
+    "l1_norm": ("sum", partial(ops.apply, "abs"), _same),
+    "l2_norm": ("sum", _square, partial(ops.apply, "sqrt")),
+    "log_sum": ("sum", _same, partial(ops.apply, "log")),
+}
+
+
+def named(name: str, x: Node, over: Sequence[int], keepdim: bool) -> Node:
+    """One of `NAMED`, in the type of `x`."""
+    op, before, after = NAMED[name]
+    terms = x if before is _same and after is _same else ops.widen(x)
+    if not x.dtype.is_floating_point and (op == "mean" or after is not _same):
+        terms = ops.cast(x, torch.float64)
+    return ops.cast(after(ops.reduce(op, before(terms), over, keepdim=keepdim)), x.dtype)

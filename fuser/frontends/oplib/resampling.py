@@ -87,17 +87,25 @@ def linear_taps(centres: Node) -> list[Tap]:
 
 
 def blended(x: Node, shape: tuple[int, ...], taps: Sequence[list[Tap]]) -> Node:
-    """The weighted sums of pixels that `taps` gives for each axis of the image."""
+    """The weighted sums of pixels that `taps` gives for each of the last axes."""
+    first = x.rank - len(taps)
 
     def blend(chosen: list[Node]) -> Node:
         """Every tap reads `x` itself, so that the whole is one pointwise kernel."""
-        axis = 2 + len(chosen)
+        axis = first + len(chosen)
         if axis == x.rank:
-            return ops.widen(ops.gather(x, shape, [*axes(shape)[:2], *chosen], clamp=True))
+            return ops.widen(ops.gather(x, shape, [*axes(shape)[:first], *chosen], clamp=True))
         terms = (
             ops.mul(blend([*chosen, along(position, axis, x.rank)]), along(weight, axis, x.rank))
-            for position, weight in taps[axis - 2]
+            for position, weight in taps[axis - first]
         )
         return reduce(ops.add, terms)
 
     return ops.cast(blend([]), x.dtype)
+
+
+def banded(x: Node, axis: int, positions: torch.Tensor, weights: torch.Tensor) -> Node:
+    """A weighted sum of pixels along `axis`, for each row of `positions` and `weights`."""
+    taps = ops.reshape(ops.constant(weights), (*weights.shape, *[1] * (x.rank - axis - 1)))
+    picked = ops.take(x, axis, ops.constant(positions), clamp=True)
+    return ops.reduce("sum", ops.mul(picked, taps), [axis + 1])

@@ -4,17 +4,20 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import torch
+
 from fuser.frontends.oplib import require
 from fuser.frontends.oplib.arguments import (
     LONGEST_LOOP,
     axis_of,
     per_axis,
 )
+from fuser.frontends.oplib.attributes import checked_axes
 from fuser.ir import ops
 from fuser.ir.bounds import at_least
 from fuser.ir.index import axes
 from fuser.ir.nodes import Node
-from fuser.ir.scalar import Scalar
+from fuser.ir.scalar import Scalar, compute_type
 
 
 def _with_inferred_size(sizes: Sequence[int], numel: int) -> list[int]:
@@ -124,3 +127,27 @@ def _pad_from_inside(x: Node, axis: int, before: int, after: int, mode: str) -> 
     )
     padded = ops.concat([margins[0], x, margins[1]], axis)
     return ops.narrow(padded, axis, cut_before, padded.shape[axis] - cut_before - cut_after)
+
+
+def depth_to_space(x: Node, block: int) -> Node:
+    """Unlike in a pixel shuffle, the place within a block is the slower part of the channel."""
+    return pixel_shuffle(channel_shuffle(x, block**2), block)
+
+
+def space_to_depth(x: Node, block: int) -> Node:
+    return channel_shuffle(pixel_unshuffle(x, block), x.shape[1])
+
+
+def unsqueeze(x: Node, new_axes: Sequence[int]) -> Node:
+    """`new_axes` are axes of the result."""
+    for axis in sorted(checked_axes(x.rank + len(new_axes), new_axes)):
+        x = ops.unsqueeze(x, axis)
+    return x
+
+
+def arange(start: float, end: float, step: float, dtype: torch.dtype) -> Node:
+    if not dtype.is_floating_point:
+        shape = (len(range(int(start), int(end), int(step))),)
+        return ops.index_values(shape, axes(shape)[0] * int(step) + int(start), dtype)
+    counts = ops.iota((max(0, math.ceil((end - start) / step)),), 0)
+    return ops.cast(ops.add(ops.mul(ops.cast(counts, compute_type(dtype)), step), start), dtype)

@@ -1,7 +1,8 @@
 """A graph's weights, loaded when the first of them is asked for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from torch import Tensor
@@ -32,8 +33,10 @@ class LazyWeights(Mapping[str, Tensor]):
     Planning reads only the names. With `random`, the weights that `find` lacks get seeded values.
     """
 
-    def __init__(self, graph: Graph, find: Finder, *, random: bool = False) -> None:
-        self._graph, self._find, self._random = graph, find, random
+    def __init__(
+        self, graph: Graph, find: Finder, spare: Sequence[Weight] = (), *, random: bool = False
+    ) -> None:
+        self._graph, self._find, self._spare, self._random = graph, find, spare, random
         self._declared = {weight.name: weight for weight in graph.weights}
 
     def __getitem__(self, name: str) -> Tensor:
@@ -59,6 +62,9 @@ class LazyWeights(Mapping[str, Tensor]):
                 faults[error.cause].append(weight)
         if faults:
             raise _report(faults)
+        for weight in self._spare:
+            with suppress(FuserError):  # it is reported if a graph does need it
+                self._find(weight)
         return tensors
 
     def _load(self, weight: Weight) -> Tensor:

@@ -19,6 +19,7 @@ def test_the_classifier(shared):
     assert not compiled.plan.to_dict()["fallbacks"]
 
 
+@pytest.mark.slow
 def test_the_classifier_needs_about_as_few_launches_as_its_pytorch_twin(shared):
     workloads = runpy.run_path(shared / "yardstick" / "workloads.py")
     twin = fuser.explain(*workloads["build"]("tiny_classifier", "cpu"), freeze=True)

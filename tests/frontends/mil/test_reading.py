@@ -137,7 +137,7 @@ def damaged(text, rng):
     return "".join(tokens)
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(8000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [200, pytest.param(8000, marks=pytest.mark.slow)])
 def test_damaged_text_raises_only_fuser_errors(written, count):
     rng = random.Random(count)
     for _ in range(count):

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 
 from fuser.frontends.aten.table.registry import lowers
 from fuser.frontends.oplib import require
-from fuser.frontends.oplib.norms import batch_norm, group_norm, grouped, layer_norm, rms_norm
+from fuser.frontends.oplib.norms import (
+    batch_norm,
+    group_norm,
+    grouped,
+    layer_norm,
+    rms_norm,
+    statistics,
+)
 from fuser.frontends.oplib.reductions import vector_norm
 from fuser.ir import ops
 from fuser.ir.nodes import Node
@@ -15,18 +22,12 @@ lowers("rms_norm")(rms_norm)
 lowers("group_norm")(group_norm)
 
 
-def _statistics(x: Node, over: Sequence[int], epsilon: float) -> tuple[Node, Node]:
-    """The mean and the reciprocal deviation, which the `native` forms also return."""
-    mean, var = (ops.reduce(op, ops.widen(x), over, keepdim=True) for op in ("mean", "var"))
-    return mean, ops.apply("rsqrt", ops.add(var, epsilon))
-
-
 @lowers("native_layer_norm")
 def native_layer_norm(
     x: Node, shape: Sequence[int], scale: Node | None, shift: Node | None, epsilon: float
 ) -> tuple[Node, ...]:
     result = layer_norm(x, shape, scale, shift, epsilon)
-    return result, *_statistics(x, range(-len(shape), 0), epsilon)
+    return result, *statistics(x, range(-len(shape), 0), epsilon)
 
 
 @lowers("native_group_norm")
@@ -40,9 +41,9 @@ def native_group_norm(
     groups: int,
     epsilon: float,
 ) -> tuple[Node, ...]:
-    statistics = _statistics(grouped(x, groups), range(2, x.rank + 1), epsilon)
+    moments = statistics(grouped(x, groups), range(2, x.rank + 1), epsilon)
     result = group_norm(x, groups, scale, shift, epsilon)
-    return result, *(ops.reshape(statistic, (batch, groups)) for statistic in statistics)
+    return result, *(ops.reshape(statistic, (batch, groups)) for statistic in moments)
 
 
 @lowers("batch_norm")

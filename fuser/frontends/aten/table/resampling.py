@@ -10,6 +10,7 @@ from fuser.frontends.oplib import require
 from fuser.frontends.oplib.arguments import per_axis
 from fuser.frontends.oplib.resampling import (
     Tap,
+    banded,
     blended,
     linear_taps,
     nearest,
@@ -78,10 +79,7 @@ def antialiased(
         starts = reached.argmax(1, keepdim=True)
         band = int((length - reached.flip(1).argmax(1, keepdim=True) - starts).max())
         positions = starts.clamp(max=length - band) + torch.arange(band, device="cpu")
-        taps = ops.constant(weights.gather(1, positions))
-        taps = ops.reshape(taps, taps.shape + (1,) * (x.rank - axis - 1))
-        picked = ops.take(wide, axis, ops.constant(positions), clamp=True)
-        wide = ops.reduce("sum", ops.mul(picked, taps), [axis + 1])
+        wide = banded(wide, axis, positions, weights.gather(1, positions))
     return ops.cast(wide, x.dtype)
 
 

@@ -6,10 +6,12 @@ from functools import partial
 import torch
 
 from fuser.frontends.mil.constants import dtype_named
-from fuser.frontends.mil.table.registry import axis_of, chosen, lowers, require
+from fuser.frontends.mil.table.registry import lowers, require
 from fuser.frontends.oplib import activations, arithmetic
 from fuser.frontends.oplib.activations import rounded_once
 from fuser.frontends.oplib.arguments import along
+from fuser.frontends.oplib.attributes import checked_axis, chosen
+from fuser.frontends.oplib.quantisation import dequantise, quantise
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 
@@ -183,7 +185,7 @@ def _per_channel(x: Node, vector: Node | None, axis: int | None) -> ops.Operand:
     if not vector.rank:
         return vector
     require(axis is not None, "a scale or a zero point is a vector, but there is no axis")
-    return along(vector, axis_of(x.rank, axis or 0), x.rank)
+    return along(vector, checked_axis(x.rank, axis or 0), x.rank)
 
 
 @lowers("quantize")
@@ -195,14 +197,13 @@ def quantize(
     axis: int | None = None,
 ) -> Node:
     dtype = chosen(output_dtype, {"int8": torch.int8, "uint8": torch.uint8})
-    steps = ops.apply("round", ops.div(ops.widen(input), _per_channel(input, scale, axis)))
-    shifted, limits = ops.add(steps, _per_channel(input, zero_point, axis)), torch.iinfo(dtype)
-    return ops.cast(clip(shifted, limits.min, limits.max), dtype)
+    steps = ops.div(ops.widen(input), _per_channel(input, scale, axis))
+    return quantise(steps, _per_channel(input, zero_point, axis), dtype)
 
 
 @lowers("dequantize")
 def dequantize(
     input: Node, scale: Node, zero_point: Node | None = None, axis: int | None = None
 ) -> Node:
-    steps = ops.sub(ops.cast(input, torch.float32), _per_channel(input, zero_point, axis))
-    return ops.cast(ops.mul(steps, _per_channel(input, scale, axis)), scale.dtype)
+    gain, offset = (_per_channel(input, vector, axis) for vector in (scale, zero_point))
+    return dequantise(input, gain, offset, scale.dtype)

@@ -4,41 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from fuser.errors import FuserError
-from fuser.frontends.fallbacks import OpCall, Operand
-from fuser.frontends.mil.table.registry import axis_of, chosen, lowers, require
+from fuser.frontends.mil.table.registry import lowers, require
 from fuser.frontends.mil.torch_ops import ACTIVATIONS, mil_argsort, mil_lstm, mil_topk
+from fuser.frontends.oplib.attributes import checked_axis, chosen
+from fuser.frontends.oplib.fallbacks import SORTS, in_pytorch
 from fuser.ir import ops
-from fuser.ir.index import Shape
-from fuser.ir.nodes import Node, Opaque, TorchCall
+from fuser.ir.nodes import Node
 from fuser.ir.scalar import compute_type
-
-_SORTS = "it sorts, and there is no template for that"
-
-
-def _results(
-    op: OpOverload,
-    reason: str,
-    operands: Sequence[Node],
-    settings: Sequence[Any],
-    *types: tuple[Shape, torch.dtype],
-) -> list[Node]:
-    values = (*map(Operand, range(len(operands))), *settings)
-    arguments = {p.name: value for p, value in zip(op._schema.arguments, values, strict=True)}
-    run = OpCall(op, arguments, kept=tuple(range(len(types))))
-    call = TorchCall(op.overloadpacket.__name__.removeprefix("mil_"), reason, run)
-    return [
-        Opaque(shape=shape, dtype=dtype, operands=tuple(operands), call=call, position=position)
-        for position, (shape, dtype) in enumerate(types)
-    ]
 
 
 @lowers("argsort")
 def argsort(x: Node, axis: int = -1, ascending: bool = False) -> list[Node]:
-    settings = axis_of(x.rank, axis), ascending
-    return _results(mil_argsort, _SORTS, [x], settings, (x.shape, torch.int32))
+    settings = checked_axis(x.rank, axis), ascending
+    return in_pytorch("argsort", SORTS, mil_argsort, [x, *settings], (x.shape, torch.int32))
 
 
 @lowers("topk")
@@ -52,12 +32,12 @@ def topk(
     output_indices_dtype: str = "int32",
 ) -> list[Node]:
     """Without `sort` any order will do, and so the results are always sorted."""
-    axis = axis_of(x.rank, axis)
+    axis = checked_axis(x.rank, axis)
     require(0 <= k <= x.shape[axis], f"there are not {k} elements to take")
     dtype = chosen(output_indices_dtype, {"int32": torch.int32, "uint16": torch.uint16})
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
     types = (shape, x.dtype), (shape, torch.int32)
-    top, positions = _results(mil_topk, _SORTS, [x], (k, axis, ascending), *types)
+    top, positions = in_pytorch("topk", SORTS, mil_topk, [x, k, axis, ascending], *types)
     return [top, ops.cast(positions, dtype)] if return_indices else [top]
 
 
@@ -128,4 +108,6 @@ def _one_pass(
     shapes = ((x.shape[0], *h.shape), h.shape, h.shape)
     operands = [driven, h, c, from_hidden, peepholes]
     reason = "each of its steps needs the one before"
-    return _results(mil_lstm, reason, operands, cell, *((shape, h.dtype) for shape in shapes))
+    return in_pytorch(
+        "lstm", reason, mil_lstm, [*operands, *cell], *((shape, h.dtype) for shape in shapes)
+    )

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fuser.frontends.mil.table.registry import chosen, lowers, require
+from fuser.frontends.mil.table.registry import lowers, require
 from fuser.frontends.oplib import resampling, shapes
+from fuser.frontends.oplib.attributes import chosen
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 
@@ -116,10 +117,9 @@ def pixel_unshuffle(x: Node, downscale_factor: int) -> Node:
 
 @lowers("depth_to_space")
 def depth_to_space(x: Node, block_size: int) -> Node:
-    """Unlike in a pixel shuffle, the place within a block is the slower part of the channel."""
-    return pixel_shuffle(shapes.channel_shuffle(x, block_size**2), block_size)
+    return shapes.depth_to_space(x, block_size)
 
 
 @lowers("space_to_depth")
 def space_to_depth(x: Node, block_size: int) -> Node:
-    return shapes.channel_shuffle(pixel_unshuffle(x, block_size), x.shape[1])
+    return shapes.space_to_depth(x, block_size)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from fuser.frontends.mil.table.registry import axis_of, chosen, lowers, require
-from fuser.frontends.oplib import scatters
+from fuser.frontends.mil.table.registry import lowers, require
+from fuser.frontends.oplib import indexing, scatters
+from fuser.frontends.oplib.attributes import checked_axis, chosen
 from fuser.frontends.oplib.indexing import from_either_end
 from fuser.frontends.trace import Trace
 from fuser.ir import ops
-from fuser.ir.index import Index, axes
+from fuser.ir.index import axes
 from fuser.ir.nodes import Node
 
 _ACCUMULATES = {"update": False, "add": True}
@@ -99,7 +100,7 @@ def _require_batches(x: Node, indices: Node, batch_dims: int) -> None:
 def gather(
     x: Node, indices: Node, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
 ) -> Node:
-    axis = axis_of(x.rank, axis)
+    axis = checked_axis(x.rank, axis)
     _require_batches(x, indices, batch_dims)
     require(batch_dims <= axis, "its axis is one of the batch")
     picked = indices.shape[batch_dims:]
@@ -113,7 +114,7 @@ def gather(
 def gather_along_axis(
     x: Node, indices: Node, axis: int = 0, validate_indices: bool = False
 ) -> Node:
-    axis = axis_of(x.rank, axis)
+    axis = checked_axis(x.rank, axis)
     others = {(each.shape[:axis], each.shape[axis + 1 :]) for each in (x, indices)}
     require(len(others) == 1, "x and its indices differ along another axis")
     return ops.take_along(x, axis, _positions(indices, x.shape[axis], validate_indices))
@@ -129,13 +130,8 @@ def _coordinates(indices: Node, sizes: Sequence[int], validate: bool) -> list[No
 @lowers("gather_nd")
 def gather_nd(x: Node, indices: Node, batch_dims: int = 0, validate_indices: bool = False) -> Node:
     _require_batches(x, indices, batch_dims)
-    *picked, count = indices.shape
-    shape = (*picked, *x.shape[batch_dims + count :])
-    index: list[Index | Node] = [
-        ops.broadcast(coordinate, shape, range(len(picked)))
-        for coordinate in _coordinates(indices, x.shape[batch_dims:], validate_indices)
-    ]
-    return ops.gather(x, shape, [*axes(shape)[:batch_dims], *index, *axes(shape)[len(picked) :]])
+    coordinates = _coordinates(indices, x.shape[batch_dims:], validate_indices)
+    return indexing.gather_nd(x, coordinates, batch_dims)
 
 
 @lowers("scatter")
@@ -147,7 +143,7 @@ def scatter(
     mode: str = "add",
     validate_indices: bool = False,
 ) -> Node:
-    axis = axis_of(data.rank, axis)
+    axis = checked_axis(data.rank, axis)
     positions = ops.cast(_positions(indices, data.shape[axis], validate_indices), torch.int64)
     at = [*[None] * axis, positions]
     return scatters.index_put(data, at, updates, chosen(mode, _ACCUMULATES))
@@ -162,7 +158,7 @@ def scatter_along_axis(
     mode: str = "add",
     validate_indices: bool = False,
 ) -> Node:
-    axis = axis_of(data.rank, axis)
+    axis = checked_axis(data.rank, axis)
     positions = ops.cast(_positions(indices, data.shape[axis], validate_indices), torch.int64)
     write = scatters.scatter_add if chosen(mode, _ACCUMULATES) else scatters.scatter
     return write(data, axis, positions, updates)
@@ -185,7 +181,7 @@ def one_hot(
     on_value: Node | None = None,
     off_value: Node | None = None,
 ) -> Node:
-    axis = axis_of(indices.rank + 1, axis)
+    axis = checked_axis(indices.rank + 1, axis)
     shape = (*indices.shape[:axis], one_hot_vector_size, *indices.shape[axis:])
     hot = ops.apply("eq", ops.unsqueeze(indices, axis), ops.iota(shape, axis, indices.dtype))
     return ops.where(hot, on_value or ops.full((), 1, dtype), off_value or ops.full((), 0, dtype))

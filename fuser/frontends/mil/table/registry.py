@@ -6,7 +6,7 @@ supplied by the importer instead: a `Trace`, and a `torch.dtype`, which is that 
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from types import UnionType
@@ -18,13 +18,14 @@ from fuser.errors import FuserError
 from fuser.frontends.trace import Trace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Choice = TypeVar("Choice")
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """A lowering's parameter. `kind` is its annotation, without `| None`."""
+
     name: str
     kind: Any
     required: bool
@@ -56,18 +57,3 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, Parameter]:
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise FuserError(cause)
-
-
-def chosen(word: str, choices: Mapping[str, Choice]) -> Choice:
-    require(word in choices, f"{word!r} is not one of {', '.join(choices)}")
-    return choices[word]
-
-
-def axis_of(rank: int, axis: int) -> int:
-    require(-rank <= axis < rank, f"a tensor of rank {rank} has no axis {axis}")
-    return axis % rank
-
-
-def axes_of(rank: int, listed: list[int] | None) -> list[int]:
-    """No list at all means every axis."""
-    return list(range(rank)) if listed is None else [axis_of(rank, axis) for axis in listed]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from fuser.frontends.limits import MOST_ELEMENTS
-from fuser.frontends.mil.table.registry import axes_of, axis_of, chosen, lowers, require
+from fuser.frontends.mil.table.registry import lowers, require
 from fuser.frontends.oplib import shapes
+from fuser.frontends.oplib.attributes import checked_axes, checked_axis, chosen
 from fuser.frontends.trace import Trace
 from fuser.ir import ops
-from fuser.ir.index import axes as axes_over
 from fuser.ir.nodes import Input, Node
 
 
@@ -52,12 +52,7 @@ def fill_like(ref_tensor: Node, dtype: torch.dtype, value: Node | None = None) -
 
 @lowers("range_1d")
 def range_1d(end: float, start: float, step: float, dtype: torch.dtype) -> Node:
-    shape = (max(0, math.ceil((end - start) / step)),)
-    if not dtype.is_floating_point:
-        return ops.index_values(shape, axes_over(shape)[0] * int(step) + int(start), dtype)
-    return ops.cast(
-        ops.add(ops.mul(ops.cast(ops.iota(shape, 0), torch.float32), step), start), dtype
-    )
+    return shapes.arange(start, end, step, dtype)
 
 
 @lowers("reshape")
@@ -83,24 +78,22 @@ def flatten2d(x: Node, axis: int = 1) -> Node:
 
 @lowers("expand_dims")
 def expand_dims(x: Node, axes: list[int]) -> Node:
-    for axis in sorted(axes_of(x.rank + len(axes), axes)):
-        x = ops.unsqueeze(x, axis)
-    return x
+    return shapes.unsqueeze(x, axes)
 
 
 @lowers("squeeze")
 def squeeze(x: Node, axes: list[int] | None = None) -> Node:
-    return shapes.squeeze(x, axes_of(x.rank, axes))
+    return shapes.squeeze(x, checked_axes(x.rank, axes))
 
 
 @lowers("transpose")
 def transpose(x: Node, perm: list[int]) -> Node:
-    return ops.permute(x, axes_of(x.rank, perm))
+    return ops.permute(x, checked_axes(x.rank, perm))
 
 
 @lowers("reverse")
 def reverse(x: Node, axes: list[int] | None = None) -> Node:
-    return ops.flip(x, axes_of(x.rank, axes))
+    return ops.flip(x, checked_axes(x.rank, axes))
 
 
 @lowers("tile")
@@ -112,14 +105,14 @@ def tile(x: Node, reps: list[int]) -> Node:
 @lowers("concat")
 def concat(values: list[Node], axis: int, interleave: bool = False) -> Node:
     values = [x if x.rank else ops.reshape(x, [1]) for x in values]
-    axis = axis_of(values[0].rank, axis)
+    axis = checked_axis(values[0].rank, axis)
     joined = ops.concat(values, axis)
     return ops.reshape(stack(values, axis + 1), joined.shape) if interleave else joined
 
 
 @lowers("stack")
 def stack(values: list[Node], axis: int) -> Node:
-    axis = axis_of(values[0].rank + 1, axis)
+    axis = checked_axis(values[0].rank + 1, axis)
     return ops.concat([ops.unsqueeze(x, axis) for x in values], axis)
 
 
@@ -127,7 +120,7 @@ def stack(values: list[Node], axis: int) -> Node:
 def split(
     x: Node, axis: int, num_splits: int | None = None, split_sizes: list[int] | None = None
 ) -> list[Node]:
-    length = x.shape[axis_of(x.rank, axis)]
+    length = x.shape[checked_axis(x.rank, axis)]
     if split_sizes is None and num_splits and num_splits <= length:
         split_sizes = [length // num_splits] * num_splits
     sizes = split_sizes or []
@@ -152,7 +145,7 @@ def band_part(x: Node, lower: int = -1, upper: int = -1) -> Node:
 
 @lowers("sliding_windows")
 def sliding_windows(x: Node, axis: int, size: int, stride: int = 1) -> Node:
-    axis = axis_of(x.rank, axis)
+    axis = checked_axis(x.rank, axis)
     require(min(size, stride) > 0, "its size and stride are not positive")
     slid = ops.windows(shapes.movedim(x, axis, -1), [size], [stride])
     return shapes.movedim(slid, [-2, -1], [axis, axis + 1])
