@@ -20,16 +20,18 @@ def rotated(x, turns):
 
 @pytest.mark.parametrize("source", ["computed", "weight", "frozen", "argument"])
 def test_a_rotary_embedding_is_one_kernel(source, device):
-    x, table = torch.randn(2, 5, 3, 8, device=device).half(), rotations(9, 4).to(device)
+    x, table = torch.randn(2, 5, 3, 8).half(), rotations(9, 4)
+    weight = table.to(device)
 
-    def function(x, given):
+    def function(x, given, weight=weight):
         if source == "computed":
             return rotated(x, torch.polar(torch.ones_like(x[0, :, 0, :4]).float(), given.real[:5]))
-        whole = given if source == "argument" else table
+        whole = given if source == "argument" else weight
         return rotated(x, torch.cat([whole[2:7, :1], whole[:5, 1:].conj()], 1))
 
     fast = fuser.compile(function, freeze=source == "frozen")
-    torch.testing.assert_close(fast(x, table.clone()), function(x, table))
+    actual = fast(x.to(device), weight.clone())
+    torch.testing.assert_close(actual.cpu(), function(x, table, table))
     assert (fast.plan.launches, fast.plan.to_dict()["fallbacks"]) == (1, [])
 
 
