@@ -15,8 +15,10 @@ from fuser.api.options import Options
 from fuser.api.signature import call_signature
 from fuser.api.sources import Call, Source
 from fuser.errors import FuserError
+from fuser.replacing import require_not_inputs
 from fuser.report.findings import Report
 from fuser.report.plan import Plan
+from fuser.report.reproducer import reproducer_files
 
 _FAKE_MODE = _TorchDispatchModeKey.FAKE
 
@@ -96,6 +98,7 @@ class Compiled(nn.Module):
     @telling_failures()
     def checked(self, call: Call | None, reproducer: Path | None) -> Report:
         """See `fuser.check`."""
+        require_not_inputs(reproducer_files(reproducer) if reproducer else [], self._source.files)
         call = self._source.accepted(call or self._source.usual_call())
         bound = self._dispatcher.prepared(call, self._device())
         return check_plan(bound, call_signature(*call)[0], reproducer)
@@ -110,6 +113,7 @@ class Compiled(nn.Module):
         """Writes every plan for the model as it now is, and the weights, for `fuser.load`."""
         from fuser.api.saving import save_plans  # only a saved build needs its schema
 
+        require_not_inputs([Path(path)], self._source.files)
         if not self._dispatcher.present_plans() and (call := self._source.declared_call()):
             self.prepare(call)
         save_plans(Path(path), self._source, self._dispatcher.present_plans())

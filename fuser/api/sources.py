@@ -3,6 +3,7 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.export import ExportedProgram
 from fuser.errors import FuserError
 from fuser.frontends import aten
 from fuser.frontends.capture import Capture
+from fuser.frontends.formats import format_of
 from fuser.frontends.program import Program
 from fuser.passes.precision import Precision
 from fuser.runtime.backend import Backend
@@ -42,6 +44,10 @@ class Source(ABC):
         """A call to compile for, if the source says what it takes."""
         return None
 
+    def files(self) -> list[Path]:
+        """The files that it was read from, which no output may replace."""
+        return []
+
     def parameters(self) -> tuple[str, ...]:
         """The names of the first positional arguments."""
         return ()
@@ -68,8 +74,11 @@ class Source(ABC):
 class _Model(Source):
     is_file = False
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, path: Path | None = None) -> None:
+        self.model, self._path = model, path
+
+    def files(self) -> list[Path]:
+        return [self._path] if self._path else []
 
     def capture(self, call: Call | None) -> Capture:
         return aten.capture(self.model, *(call or self.usual_call()))
@@ -101,6 +110,9 @@ class _File(Source):
 
     def __init__(self, program: Program) -> None:
         self.program = program
+
+    def files(self) -> list[Path]:
+        return self.program.files()
 
     def capture(self, call: Call | None) -> Capture:
         return self.program.capture(None if call is None else self.accepted(call)[0])
@@ -145,7 +157,11 @@ def source_of(model: Any) -> Source:
     if isinstance(model, str | os.PathLike):
         from fuser.frontends.read import read  # a PyTorch model needs none of the parsers
 
-        model = read(model)
+        if format_of(path := Path(model)) == "pt2":
+            from fuser.frontends.pt2 import load_exported
+
+            return _Model(load_exported(path), path)
+        model = read(path)
     if isinstance(model, Program):
         return _File(model)
     if callable(model) or isinstance(model, ExportedProgram):

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fuser.cli.arrays import load_inputs
+from fuser.cli.opening import open_models
 from fuser.cli.request import Request, notify
-from fuser.cli.subjects import open_subjects
 from fuser.replacing import require_not_inputs
 
 
@@ -19,12 +19,12 @@ def explain_program(
     build: bool,
     dump: Path | None,
 ) -> None:
-    (subject,) = open_subjects(request)
-    inputs = load_inputs(request.inputs, subject.arguments) if request.inputs else None
-    plan = subject.plan(inputs, target)
+    (model,) = open_models(request)
+    inputs = load_inputs(request.inputs, model.arguments) if request.inputs else None
+    plan = model.plan(inputs, target)
     described = plan.to_dict()
     sources = {dump / f"{name}.py": text for name, text in plan.sources().items()} if dump else {}
-    require_not_inputs([*sources, *filter(None, [html])], subject.files)
+    require_not_inputs([*sources, *filter(None, [html])], model.files)
     if dump:  # before the build, so that a kernel that fails there can be read
         dump.mkdir(parents=True, exist_ok=True)
         for path, source in sources.items():

@@ -9,6 +9,8 @@ DONE, CHECK_FAILED, BAD_INPUT = range(3)
 
 @dataclass(frozen=True)
 class Request:
+    """A FILE, and the flags that every command takes with it."""
+
     file: Path
     inputs: Path | None
     weights: str | None

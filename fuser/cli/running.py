@@ -8,9 +8,9 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from fuser.cli.arrays import load_inputs, numbered, save_results, seeded_inputs
+from fuser.cli.model_file import ModelFile
+from fuser.cli.opening import open_models
 from fuser.cli.request import BAD_INPUT, CHECK_FAILED, DONE, Request, notify
-from fuser.cli.subject import Subject
-from fuser.cli.subjects import open_subjects
 from fuser.errors import FuserError
 from fuser.frontends.checks import Verdict
 from fuser.frontends.saved import is_saved_build
@@ -25,34 +25,34 @@ _MOST_SHOWN = 8
 @torch.no_grad()
 def run_programs(request: Request, device_name: str | None, output: Path | None) -> int:
     """Returns the exit status. One test function's fault does not stop the others."""
-    device, subjects = _device(device_name), open_subjects(request, tests=True)
+    device, models = _device(device_name), open_models(request, tests=True)
     if output:
         _require_folder(output)
-        require_not_inputs([output], subjects[0].files)
-    if len(subjects) == 1:
-        return _run(subjects[0], device, output)
+        require_not_inputs([output], models[0].files)
+    if len(models) == 1:
+        return _run(models[0], device, output)
     if output:
         raise FuserError("--output takes one function's results", remedy="Name it with --entry.")
     statuses = []
-    for subject in subjects:
+    for model in models:
         try:
-            statuses.append(_run(subject, device, None))
+            statuses.append(_run(model, device, None))
         except FuserError as error:
             notify(f"error: {error}")
             statuses.append(BAD_INPUT)
     passed, failed, refused = map(statuses.count, (DONE, CHECK_FAILED, BAD_INPUT))
-    print(f"{len(subjects)} functions: {passed} passed, {failed} failed, {refused} could not run")
+    print(f"{len(models)} functions: {passed} passed, {failed} failed, {refused} could not run")
     return max(statuses)
 
 
 def check_programs(request: Request, device_name: str | None, reproducer: Path | None) -> int:
     """Returns the exit status. It stops at the first function that departs."""
     device = _device(device_name)
-    for subject in open_subjects(request, tests=True):
+    for model in open_models(request, tests=True):
         if reproducer:
-            require_not_inputs(reproducer_files(reproducer), subject.files)
-        report = subject.report(_inputs(subject), device, reproducer)
-        print(_heading(subject, device), report, sep="\n")
+            require_not_inputs(reproducer_files(reproducer), model.files)
+        report = model.report(_inputs(model), device, reproducer)
+        print(_heading(model, device), report, sep="\n")
         if not report.ok:
             return CHECK_FAILED
     return DONE
@@ -60,11 +60,11 @@ def check_programs(request: Request, device_name: str | None, reproducer: Path |
 
 @torch.no_grad()
 def bench_program(request: Request, device_name: str | None) -> None:
-    device, (subject,) = _device(device_name), open_subjects(request)
-    call = subject.prepared(_inputs(subject), device)
+    device, (model,) = _device(device_name), open_models(request)
+    call = model.prepared(_inputs(model), device)
     call()
     times = burst_times_ms(call, device)
-    print(_heading(subject, device))
+    print(_heading(model, device))
     spread = f"{min(times):.3f} to {max(times):.3f} over {len(times)} bursts"
     print(f"  {statistics.median(times):.3f} ms a call ({spread})")
     if device.type != "cuda":
@@ -76,17 +76,17 @@ def bench_program(request: Request, device_name: str | None) -> None:
 
 def build_program(request: Request, device_name: str | None, output: Path) -> None:
     _require_folder(output)
-    device, (subject,) = _device(device_name), open_subjects(request)
+    device, (model,) = _device(device_name), open_models(request)
     if not is_saved_build(output):  # a build may be tuned again onto itself
-        require_not_inputs([output], subject.files)
-    arguments = subject.arguments
+        require_not_inputs([output], model.files)
+    arguments = model.arguments
     inputs = load_inputs(request.inputs, arguments) if request.inputs else seeded_inputs(arguments)
-    compiled = subject.built(inputs, device)
+    compiled = model.built(inputs, device)
     compiled.save(output)
     if device.type != "cuda":
         notify("nothing is tuned on the CPU, so a GPU will rebuild it from its graph")
-    size, weights = decimal(output.stat().st_size), ", with random weights" * subject.random_weights
-    print(f"wrote {output} ({size}): {subject.name} on {device}{weights}")
+    size, weights = decimal(output.stat().st_size), ", with random weights" * model.random_weights
+    print(f"wrote {output} ({size}): {model.name} on {device}{weights}")
 
 
 def _require_folder(output: Path) -> None:
@@ -94,18 +94,18 @@ def _require_folder(output: Path) -> None:
         raise FuserError("its folder does not exist", place=str(output))
 
 
-def _run(subject: Subject, device: torch.device, output: Path | None) -> int:
-    outcome = subject.outcome(_inputs(subject), device)
-    names = subject.result_names or numbered(len(outcome.results))
+def _run(model: ModelFile, device: torch.device, output: Path | None) -> int:
+    outcome = model.outcome(_inputs(model), device)
+    names = model.result_names or numbered(len(outcome.results))
     results = dict(zip(names, outcome.results, strict=True))
     if output:
         save_results(output, results)
-    print(_heading(subject, device))
+    print(_heading(model, device))
     for name, tensor in results.items():
         print(f"  {name}: {type_name(tensor.dtype)}{list(tensor.shape)}  {_summary(tensor)}")
-    precision = subject.request.precision
+    precision = model.request.precision
     for verdict in outcome.verdicts:
-        print(f"  {verdict.origin.place}: {verdict.origin.op} {_told(verdict, precision)}")
+        print(f"  {verdict.origin.place}: {verdict.origin.op} {_described(verdict, precision)}")
     return DONE if all(verdict.passed(precision) for verdict in outcome.verdicts) else CHECK_FAILED
 
 
@@ -115,22 +115,22 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def _inputs(subject: Subject) -> list[Tensor]:
-    if subject.request.inputs:
-        return load_inputs(subject.request.inputs, subject.arguments)
-    inputs = seeded_inputs(subject.arguments)
+def _inputs(model: ModelFile) -> list[Tensor]:
+    if model.request.inputs:
+        return load_inputs(model.request.inputs, model.arguments)
+    inputs = seeded_inputs(model.arguments)
     if inputs:
         notify("the inputs are seeded; pass --inputs IN.npz to give your own")
     return inputs
 
 
-def _heading(subject: Subject, device: torch.device) -> str:
+def _heading(model: ModelFile, device: torch.device) -> str:
     made_up = {
-        "seeded inputs": subject.arguments and not subject.request.inputs,
-        "random weights": subject.random_weights,
+        "seeded inputs": model.arguments and not model.request.inputs,
+        "random weights": model.random_weights,
     }
     caveats = " and ".join(what for what, applies in made_up.items() if applies)
-    return f"{subject.name} on {device}" + f", with {caveats}" * bool(caveats)
+    return f"{model.name} on {device}" + f", with {caveats}" * bool(caveats)
 
 
 def _summary(tensor: Tensor) -> str:
@@ -141,7 +141,7 @@ def _summary(tensor: Tensor) -> str:
     return f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}"
 
 
-def _told(verdict: Verdict, precision: str | None) -> str:
+def _described(verdict: Verdict, precision: str | None) -> str:
     if not verdict.misses:
         return "passed"
     error = f"relative error {verdict.relative_error:.2g}"

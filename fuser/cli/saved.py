@@ -11,8 +11,8 @@ from fuser.api.loaded import Loaded
 from fuser.api.options import Options
 from fuser.api.sources import Call
 from fuser.cli.arrays import bound_inputs, read_arrays
+from fuser.cli.model_file import ModelFile
 from fuser.cli.request import Request
-from fuser.cli.subject import Subject
 from fuser.errors import FuserError
 from fuser.frontends.fallbacks import autocasting
 from fuser.frontends.program import Argument
@@ -22,8 +22,8 @@ from fuser.frontends.saved.values import dtype_named
 from fuser.targets import target_named
 
 
-class Saved(Subject):
-    """It stands for the last of its plans or, given `--inputs`, the last that they fit."""
+class SavedBuildFile(ModelFile):
+    """A saved build. It uses its last plan or, given `--inputs`, the last that they fit."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -21,7 +21,7 @@ Tolerance = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Verdict:
-    """`misses` of the `count` elements are outside the check's own tolerance."""
+    """A check's result. `misses` of the `count` elements are outside its own tolerance."""
 
     origin: Origin
     dtype: torch.dtype
@@ -41,6 +41,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Check:
+    """An assertion that two values of a program agree."""
+
     origin: Origin
     actual: Node
     expected: Node
@@ -55,7 +57,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a call of `Program.with_checks()` returns."""
+    """The results and verdicts that a call of `Program.with_checks()` returns."""
 
     results: tuple[Tensor, ...]
     verdicts: tuple[Verdict, ...]

@@ -1,4 +1,4 @@
-"""Tells a file's format by its content, and names the formats that fuser does not read."""
+"""Detects a file's format by its content, and names the formats that fuser does not read."""
 
 import re
 import zipfile

@@ -1,6 +1,7 @@
-"""The limits on a program's size, whatever its format. docs/formats.md lists the limits."""
+"""The limits on what a file may ask for, whatever its format. docs/formats.md lists the sizes."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,13 @@ _HIGHEST_RANK = 32
 MOST_ELEMENTS = 1 << 48
 TENSOR_LIMIT = f"the limit of {_HIGHEST_RANK} axes and 2^{MOST_ELEMENTS.bit_length() - 1} elements"
 _LARGEST_CONSTANT = 4 << 30
+
+# The ops that no file may call. They read files, or point a tensor at memory that is not its own,
+# or belong to PyTorch's own machinery.
+BARRED_OPS = re.compile(
+    r"aten\.(from_file|set_?|set_data|_?resize\w*|_reshape_alias\w*|_sparse_\w+_unsafe)\."
+    r"|(debugprims|debug_mode_ops|export|inductor|prim|profiler|static_runtime|symm_mem|_test)\."
+)
 
 # What Python raises where a lowering is given operands or attributes that make no sense.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)

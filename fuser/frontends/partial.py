@@ -1,4 +1,4 @@
-"""Files that are cut off, whatever their format."""
+"""Support for truncated text, in any format."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from fuser.ir.nodes import Input, Node
 
 
 class CutOff(FuserError):
-    """The text ends where more must follow."""
+    """The error for text that ends before its program does."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(

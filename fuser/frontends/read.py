@@ -1,4 +1,4 @@
-"""From a path to a `Program`. The format is told by the content, never by the name."""
+"""`fuser.read`: from a path to a `Program`."""
 
 import importlib.util
 import os

@@ -11,7 +11,7 @@ _LONGEST_QUOTE = 60
 
 @dataclass(frozen=True)
 class Source:
-    """`text` has no byte-order mark, and its lines end in a plain newline."""
+    """A program's text, with no byte-order mark and with plain newlines."""
 
     path: Path
     text: str

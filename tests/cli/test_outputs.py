@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fuser import FuserError, check, compile
 from tests.cli.test_commands import fuser
 from tests.frontends.weights.test_weights import EXTERNAL, WEIGHTED, irpa, raw
 
@@ -86,3 +87,13 @@ def test_a_build_may_be_replaced_only_by_a_build():
     fuser("build", "m.fuser", "-o", "m.fuser")
     for command, flag in WRITERS[:2]:
         refuses("m.fuser", command, "m.fuser", flag, "m.fuser")
+
+
+def test_in_python_too():
+    x = torch.ones(1, 2)
+    for victim in ("m.mlir", "m.safetensors"):
+        with pytest.raises(FuserError, match="would replace the input"):
+            compile("m.mlir", (x,)).save(victim)
+    Path("run.py").write_text(WEIGHTED)
+    with pytest.raises(FuserError, match="would replace the input"):
+        check("run.py", (x,), reproducer=".")

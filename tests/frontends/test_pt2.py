@@ -85,7 +85,10 @@ def test_arguments_may_have_the_names_of_the_format_s_fields(tmp_path):
 
     x = torch.randn(3)
     torch.export.save(torch.export.export(Named(), (x, x + 1, x + 2)), tmp_path / "model.pt2")
-    assert torch.equal(load_exported(tmp_path / "model.pt2").module()(x, x, x), x + x * x)
+    fast = fuser.compile(tmp_path / "model.pt2")
+    torch.testing.assert_close(fast(x, x, x), x + x * x)
+    with pytest.raises(fuser.FuserError, match="would replace the input"):
+        fast.save(tmp_path / "model.pt2")
 
 
 class Marker:
@@ -139,6 +142,7 @@ def replacing(key, text):
         ("guards_code", "max(('import os',), key=exec)"),
         ("target", "torch.os.mkdir"),
         ("target", "torch.ops.aten.from_file.default"),
+        ("target", "torch.ops.aten._reshape_alias.default"),
         ("target", "torch.ops.aten.save.default"),
         ("target", "torch.ops.aten.__class__.__init__"),
         ("target", "_operator.call"),

@@ -25,7 +25,7 @@ _DESCRIBED = {"WORD": "a name", "TENSOR": "a type", "ROW": "`[`", "STRING": "a s
 
 @dataclass(frozen=True, slots=True)
 class Type:
-    """A scalar is a tensor of rank 0. Any other `kind`, such as "state", has `parameters`."""
+    """A MIL type. A scalar is a tensor of rank 0, and any other `kind` has `parameters`."""
 
     kind: str
     element: str = ""
@@ -50,14 +50,14 @@ def is_shape_of(type: Type, shape: Shape) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Blob:
-    """`BLOBFILE(path = ..., offset = ...)`."""
+    """A reference into a weight file: `BLOBFILE(path = ..., offset = ...)`."""
 
     fields: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Literal:
-    """`value` is a word, a string in quotes, a `Blob`, or nested lists of those."""
+    """A typed constant. `value` is a word, a quoted string, a `Blob`, or nested lists of those."""
 
     type: Type
     value: Any
@@ -65,7 +65,7 @@ class Literal:
 
 @dataclass(frozen=True, slots=True)
 class Statement:
-    """`arguments` has the attributes too, since opsets differ in which an op's inputs are."""
+    """One op. `arguments` has its attributes too, since opsets differ on which are inputs."""
 
     op: str
     offset: int
@@ -75,6 +75,8 @@ class Statement:
 
 @dataclass(frozen=True, slots=True)
 class Function:
+    """A MIL function."""
+
     name: str
     offset: int
     opset: str
@@ -85,7 +87,7 @@ class Function:
 
 
 class _Refusal(Exception):
-    """A cause and an offset, from where the source is not at hand."""
+    """A syntax error, as a cause and an offset, raised where the source is not available."""
 
 
 def parse(source: Source, *, partial: bool = False) -> tuple[list[Function], CutOff | None]:
@@ -151,6 +153,8 @@ def _once_each(pairs: Any) -> dict[str, Any]:
 
 @v_args(inline=True)
 class _Records(Transformer):
+    """The transformer from the parse tree to the records above."""
+
     def start(self, version: Token, attributes: Any, *functions: Function) -> list[Function]:
         return list(functions)
 

@@ -1,4 +1,4 @@
-"""`affine_map<(d0, d1)[s0] -> (d0 * 2 + d1, s0)>`."""
+"""Affine maps, such as `affine_map<(d0, d1)[s0] -> (d0 * 2 + d1, s0)>`."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ Expression = tuple[int | tuple[int] | str, ...]
 
 @dataclass(frozen=True)
 class AffineMap:
+    """A map from dimensions and symbols to affine expressions of them."""
+
     dimension_count: int
     symbol_count: int
     results: tuple[Expression, ...]

@@ -20,6 +20,8 @@ _LONGEST_NUMBER = 400
 
 
 class AttributeReader(TypeReader):
+    """The layer of the parser that reads attributes and their aliases."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.aliases: dict[str, tuple[Any, int]] = {}  # with their lengths, written out

@@ -1,4 +1,4 @@
-"""Runs a function's ops in order, on nodes in place of values. Calls are written out in place."""
+"""Lowers a function by running its ops on nodes in place of values. Calls are inlined."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fuser.frontends.mlir import literals
 from fuser.frontends.mlir.module import Function
 from fuser.frontends.mlir.records import Elements, Operation, Region, Type, Value
 from fuser.frontends.mlir.registry import Lowering
-from fuser.frontends.mlir.survey import Survey, describe, is_inherent
+from fuser.frontends.mlir.resolver import Resolver, describe, is_inherent
 from fuser.frontends.trace import Trace
 from fuser.frontends.weights import Finder
 from fuser.ir.nodes import Node, Origin, originating
@@ -27,7 +27,7 @@ Scope = MutableMapping[str, Sequence[Any]]
 
 
 class EndOfText(Exception):
-    """Carries the values that nothing uses out of a function that is cut off."""
+    """The exception that carries the unused values out of a truncated function."""
 
     def __init__(self, unused: list[Any]) -> None:
         self.unused = unused
@@ -79,8 +79,8 @@ class Site:
 class Interpreter:
     """One lowering of a module's function, for one set of input shapes."""
 
-    def __init__(self, survey: Survey, trace: Trace, archive: Finder) -> None:
-        self.module, self.lowerings = survey.module, survey.lowerings
+    def __init__(self, resolver: Resolver, trace: Trace, archive: Finder) -> None:
+        self.module, self.lowerings = resolver.module, resolver.lowerings
         self.trace, self.archive = trace, archive
         # For the values that dialects keep from one op to another, such as globals.
         self.state: dict[Any, Any] = {}

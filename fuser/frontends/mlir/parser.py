@@ -1,4 +1,4 @@
-"""Ops, regions and whole files. `records.Operation` states the rules for custom forms."""
+"""The parser of ops, regions and files. `records.Operation` has the rules for custom forms."""
 
 import re
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ _ATTRIBUTE_WORDS = frozenset({"dense", "dense_resource", "opaque", "sparse", "af
 
 @dataclass
 class File:
-    """`resources` holds the hexadecimal text of each `dense_resource`, by name."""
+    """A parsed file. `resources` holds the hexadecimal text of each `dense_resource`, by name."""
 
     source: Source
     body: Region = field(default_factory=Region)
@@ -74,6 +74,8 @@ def _drop_unfinished(region: Region) -> None:
 
 
 class _Parser(AttributeReader):
+    """A recursive-descent parser for one file."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.file = File(source)

@@ -12,7 +12,7 @@ from fuser.frontends.mlir.interpreter import EndOfText, Interpreter
 from fuser.frontends.mlir.module import Function, Module
 from fuser.frontends.mlir.parser import parse
 from fuser.frontends.mlir.records import Type
-from fuser.frontends.mlir.survey import Survey
+from fuser.frontends.mlir.resolver import Resolver
 from fuser.frontends.partial import computed
 from fuser.frontends.program import Argument, Program
 from fuser.frontends.source import Source
@@ -30,16 +30,16 @@ def read_mlir(source: Source, weights: Path | None, *, partial: bool = False) ->
             "the file has no public function, so it holds no tensor program",
             place=source.place(module.others[0].offset if module.others else 0),
         )
-    survey, archive = Survey(module), Archive(weights or archive_beside(source.path))
-    return [_program(function, survey, archive) for function in entries]
+    resolver, archive = Resolver(module), Archive(weights or archive_beside(source.path))
+    return [_program(function, resolver, archive) for function in entries]
 
 
-def _program(function: Function, survey: Survey, archive: Archive) -> Program:
+def _program(function: Function, resolver: Resolver, archive: Archive) -> Program:
     assert function.body
-    module, findings = survey.module, survey.function(function)
-    if findings.size > MOST_OPS:
+    module, summary = resolver.module, resolver.function(function)
+    if summary.size > MOST_OPS:
         raise too_many_ops(function.place)
-    unsupported = {op.name: module.place(op.offset) for op in module.others} | findings.unsupported
+    unsupported = {op.name: module.place(op.offset) for op in module.others} | summary.unsupported
     arguments = []
     for name, type in function.body.arguments:
         if type is None or type.sizes is None or type.element is None:
@@ -49,7 +49,7 @@ def _program(function: Function, survey: Survey, archive: Archive) -> Program:
 
     def lower(trace: Trace, inputs: Sequence[Input]) -> list[Node]:
         try:
-            results = Interpreter(survey, trace, archive).call(function, inputs)
+            results = Interpreter(resolver, trace, archive).call(function, inputs)
             typed = zip(results, function.result_types, strict=True)
             return [_result(item, type) for value, type in typed for item in _flattened([value])]
         except EndOfText as end:

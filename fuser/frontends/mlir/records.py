@@ -1,4 +1,4 @@
-"""What the reader makes of MLIR text.
+"""The records that MLIR text is parsed into.
 
 Attributes become plain Python wherever that loses nothing:
 
@@ -25,7 +25,7 @@ from fuser.ir.index import Shape
 
 @dataclass(frozen=True)
 class Type:
-    """`kind` is "scalar", or the name before `<`: "tensor", "!torch.vtensor", "!torch.list".
+    """An MLIR type. `kind` is "scalar", or the name before `<`, such as "tensor".
 
     `sizes` has None for `?`, is () for a scalar, and is None without a rank. `element` is None
     where fuser has no such type. Signless integers are signed, and `index` is int64.
@@ -58,13 +58,15 @@ class Type:
 
 @dataclass(frozen=True)
 class FunctionType:
+    """The type `(inputs) -> results`."""
+
     inputs: tuple[Type, ...]
     results: tuple[Type, ...]
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """`@name`."""
+    """A reference to a function or a global: `@name`."""
 
     name: str
 
@@ -105,7 +107,7 @@ class Elements:
 
 @dataclass(eq=False, slots=True)
 class Region:
-    """`operations` ends with the terminator, unless the file is `cut_off` inside the region."""
+    """A block of ops. It ends with a terminator, unless the file is `cut_off` inside it."""
 
     arguments: list[tuple[str, Type | None]] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)

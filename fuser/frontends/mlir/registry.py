@@ -1,4 +1,4 @@
-"""How a file under `dialects/` says what its ops mean. Every file there is imported on first use.
+"""The registry of lowerings. Every file under `dialects/` is imported on first use.
 
     @lowers("stablehlo.transpose", renamed={"dims": "permutation"})
     def transpose(site: Site, x: Node, *, permutation: Any) -> Node:
@@ -33,6 +33,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Lowering:
+    """A function that lowers an op, and how the op's syntax maps to its parameters."""
+
     function: Callable[..., Any]
     # Names, in order, for the custom form's `Operation.positional`.
     positional: Sequence[str] = ()
@@ -40,7 +42,7 @@ class Lowering:
     renamed: Mapping[str, str] = field(default_factory=dict)
     # Attributes that cannot change the result.
     ignored: Iterable[str] = ()
-    # Edits a custom form in place, first of all, where the fields above do not reach.
+    # Edits a custom form in place, first of all, where the fields above are not enough.
     normalise: Callable[[Operation], None] | None = None
 
     @cached_property

@@ -33,7 +33,7 @@ _REST_OF_A_TOKEN = re.compile(r"[-#]?\s*+\Z")
 
 
 class Scanner:
-    """The current token is `token`, at `start`. Its `kind` is itself if it is punctuation."""
+    """The tokeniser. The current token is `token`, at `start`; punctuation is its own `kind`."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.text = source, source.text

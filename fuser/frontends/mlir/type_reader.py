@@ -29,6 +29,8 @@ _NOISE = re.compile(r"\s+|//[^\n]*")
 
 
 class TypeReader(Scanner):
+    """The layer of the parser that reads types."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.types: dict[str, Type] = {}

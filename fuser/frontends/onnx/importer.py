@@ -1,4 +1,4 @@
-"""Lowers an ONNX graph's nodes in order. Functions and subgraphs are written out in place."""
+"""Lowers an ONNX graph's nodes in order. Functions and subgraphs are inlined."""
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence

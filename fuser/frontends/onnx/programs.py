@@ -38,9 +38,9 @@ def read_onnx(path: Path, weights: Path | None) -> Program:
         if opsets.get("", 0) > defs.onnx_opset_version():
             cause = f"opset {opsets['']} is newer than the installed onnx package"
             raise FuserError(cause, remedy="Run: pip install --upgrade onnx")
-        survey, storage = _Survey(place, model), Storage(file, weights)
-        survey.graph(graph, opsets)
-        locations = {location_of(tensor) or IN_PLACE for tensor in survey.tensors} - {IN_PLACE}
+        inventory, storage = _Inventory(place, model), Storage(file, weights)
+        inventory.graph(graph, opsets)
+        locations = {location_of(tensor) or IN_PLACE for tensor in inventory.tensors} - {IN_PLACE}
         if weights and not weights.is_dir() and len(locations) != 1:
             raise FuserError(
                 f"the model names {len(locations)} files of weights, but was given one",
@@ -49,15 +49,15 @@ def read_onnx(path: Path, weights: Path | None) -> Program:
         files = list(map(storage.path, locations))
         declared = {each.name: each for each in graph.input}
         inputs = [declared[name] for name in argument_names(graph)]
-        arguments = tuple(_argument(each, place) for each in inputs if survey.is_tensor(each))
+        arguments = tuple(_argument(each, place) for each in inputs if inventory.is_tensor(each))
         for each in graph.output:
             if each.HasField("type"):
-                survey.is_tensor(each, needs_rank=False)
+                inventory.is_tensor(each, needs_rank=False)
         result_names = tuple(str(each.name) for each in graph.output)
 
     def lower(trace: Trace, inputs: Sequence[Input]) -> list[Node]:
         with _refusing_damage(place):
-            importer = Importer(place, survey.definitions, storage, trace)
+            importer = Importer(place, inventory.definitions, storage, trace)
             results = importer.run_graph(graph, Scope(opsets), *inputs)
             for result, each in zip(results, graph.output, strict=True):
                 if (type := each.type.tensor_type.elem_type) and result.dtype != dtype_of(type):
@@ -70,13 +70,13 @@ def read_onnx(path: Path, weights: Path | None) -> Program:
         arguments=arguments,
         lower=lower,
         result_names=result_names,
-        unsupported=survey.unsupported,
+        unsupported=inventory.unsupported,
         weight_files=lambda: files,
     )
 
 
-class _Survey:
-    """A walk over all that a model can reach, which finds its tensors and what is unsupported."""
+class _Inventory:
+    """The tensors and the unsupported features of a model, its subgraphs and its functions."""
 
     def __init__(self, file: str, model: ModelProto) -> None:
         self._file, self.definitions = file, Definitions(model)

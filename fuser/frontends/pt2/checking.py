@@ -14,6 +14,7 @@ import torch
 
 from fuser.compat.export import parameter_names
 from fuser.errors import FuserError
+from fuser.frontends.limits import BARRED_OPS
 from fuser.frontends.source import quoted
 
 # Text that cannot end a string literal, make a call or name one of Python's own attributes.
@@ -112,7 +113,7 @@ def _checked_node(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked_op(name: str) -> str:
-    if _OP.fullmatch(name):
+    if _OP.fullmatch(name) and not BARRED_OPS.match(name.removeprefix("torch.ops.")):
         op = functools.reduce(lambda at, part: getattr(at, part, None), name.split(".")[1:], torch)
         parameters = parameter_names(op)
         if parameters is not None and "filename" not in parameters:

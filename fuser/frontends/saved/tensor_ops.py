@@ -9,15 +9,10 @@ import torch
 from torch._ops import OpOverload
 
 from fuser.errors import FuserError
+from fuser.frontends.limits import BARRED_OPS
 from fuser.frontends.mil import torch_ops  # noqa: F401  (importing it registers its ops)
 
 _NAME = re.compile(r"\w+\.\w+\.\w+", re.ASCII)
-# These give tensors too, but they read files, or point a tensor at memory that is not its own, or
-# belong to PyTorch's own machinery.
-_BARRED = re.compile(
-    r"aten\.(from_file|set_?|set_data|_?resize\w*|_reshape_alias\w*|_sparse_\w+_unsafe)\."
-    r"|(debugprims|debug_mode_ops|export|inductor|prim|profiler|static_runtime|symm_mem|_test)\."
-)
 
 
 def tensor_op(name: str, path: Path) -> OpOverload:
@@ -38,7 +33,7 @@ def tensor_op(name: str, path: Path) -> OpOverload:
             place=str(path),
             remedy="If it is a custom op, import the library that registers it before loading.",
         )
-    if _BARRED.match(str(op)) or not _computes_tensors(op):
+    if BARRED_OPS.match(str(op)) or not _computes_tensors(op):
         raise FuserError(
             f"the model calls {name}, and a saved build may call only ops that compute tensors",
             place=str(path),

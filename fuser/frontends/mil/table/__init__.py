@@ -1,4 +1,4 @@
-"""MIL's ops, a module a family. Where PyTorch has the same op, its lowering is used."""
+"""The lowerings of MIL's ops, one module a family."""
 
 from fuser.frontends.mil.table import (  # noqa: F401  (importing a family registers it)
     contractions,

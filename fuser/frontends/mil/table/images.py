@@ -1,4 +1,4 @@
-"""Resizing, cropping, and trading channels for pixels."""
+"""Resizing, cropping, and moves between channels and pixels."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -21,6 +21,8 @@ from fuser.ir.scalar import INTEGERS
 
 @dataclass
 class Body:
+    """The loops around a region, and the assertions and range checks found inside it."""
+
     loops: Shape
     assertions: list[tuple[Node, Origin]] = field(default_factory=list)
     # The positions that a gather checks anyway, each with the size that it must stay below.

@@ -1,4 +1,4 @@
-"""Calls."""
+"""Function calls, which are inlined."""
 
 from typing import Any
 

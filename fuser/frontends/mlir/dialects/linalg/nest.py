@@ -32,7 +32,7 @@ def projection(rank: int, dimensions: Sequence[int]) -> AffineMap:
 
 
 class Nest:
-    """`points` has where each operand is read or written, over `axes(loops)`."""
+    """A loop nest. `points` has where each operand is read or written, over `axes(loops)`."""
 
     def __init__(self, maps: Sequence[Any], operands: Sequence[Node]) -> None:
         if len(maps) != len(operands):

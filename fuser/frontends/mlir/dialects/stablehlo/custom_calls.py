@@ -12,7 +12,7 @@ from fuser.frontends.mlir.dialects.stablehlo.sorting import sorted_by, top_k
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.records import Operation
 from fuser.frontends.mlir.registry import Lowering, lowers_family
-from fuser.frontends.mlir.survey import target
+from fuser.frontends.mlir.resolver import target
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 

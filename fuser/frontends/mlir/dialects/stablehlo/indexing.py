@@ -211,7 +211,7 @@ def scatter(
 
 
 def _offers(x: Node, updates: Node, numbers: _Addressing) -> tuple[Node, Node]:
-    """Over `[*x.shape, *batch]`: whether that index reaches that element, and with what value."""
+    """Over `[*x.shape, *batch]`: whether that index writes that element, and with what value."""
     shape = (*x.shape, *numbers.batch)
     at = axes(shape)
     index: dict[int, Index | Node] = dict(zip(numbers.batch_axes, at[x.rank :], strict=True))

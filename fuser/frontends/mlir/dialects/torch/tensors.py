@@ -13,7 +13,7 @@ from fuser.frontends.aten.table import Lowered
 from fuser.frontends.mlir.interpreter import Site
 from fuser.frontends.mlir.records import Operation
 from fuser.frontends.mlir.registry import Lowering, lowers_family
-from fuser.frontends.mlir.survey import target
+from fuser.frontends.mlir.resolver import target
 from fuser.frontends.oplib import Unsupported
 from fuser.ir import ops
 from fuser.ir.nodes import Node

@@ -1,4 +1,4 @@
-"""What a FILE holds: a program's function, an exported PyTorch model, or a saved build."""
+"""Opens a FILE as a program's function, an exported PyTorch model or a saved build."""
 
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 
 import fuser
 from fuser.api.sources import Call
+from fuser.cli.model_file import ModelFile
 from fuser.cli.request import Request, notify
-from fuser.cli.subject import Subject
 from fuser.frontends.checks import Outcome
 from fuser.frontends.formats import format_of
 from fuser.frontends.program import Argument, Program
@@ -19,7 +19,9 @@ from fuser.frontends.pt2 import load_exported
 from fuser.frontends.read import only_entry, read_entries
 
 
-class _Function(Subject):
+class _ProgramFile(ModelFile):
+    """One function of an ONNX, MLIR or MIL program."""
+
     def __init__(self, request: Request, program: Program) -> None:
         super().__init__(request)
         self._program, self.name = program, program.entry
@@ -48,7 +50,9 @@ class _Function(Subject):
         return tuple(inputs), {}
 
 
-class _Exported(Subject):
+class _ExportedFile(ModelFile):
+    """A `.pt2`."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         place = str(request.file)
@@ -103,14 +107,14 @@ def _example(value: Any) -> Any:
     return value.node.hint if isinstance(value, torch.SymInt) else value
 
 
-def open_subjects(request: Request, *, tests: bool = False) -> list[Subject]:
+def open_models(request: Request, *, tests: bool = False) -> list[ModelFile]:
     """The one that the request names or, with `tests`, each of several that take no arguments."""
     if (format := format_of(request.file)) == "saved build":
-        from fuser.cli.saved import Saved  # only a saved build needs its schema
+        from fuser.cli.saved import SavedBuildFile  # only a saved build needs its schema
 
-        return [Saved(request)]
+        return [SavedBuildFile(request)]
     if format == "pt2":
-        return [_Exported(request)]
+        return [_ExportedFile(request)]
     programs = read_entries(request.file, request.weights, request.entry, request.partial)
     if not tests or any(program.arguments for program in programs):
         programs = [only_entry(programs)]
@@ -118,4 +122,4 @@ def open_subjects(request: Request, *, tests: bool = False) -> list[Subject]:
         programs[0].require_supported()
     for notice in programs[0].notices:
         notify(notice)
-    return [_Function(request, program) for program in programs]
+    return [_ProgramFile(request, program) for program in programs]

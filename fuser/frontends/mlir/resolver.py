@@ -1,4 +1,4 @@
-"""Gives each op that a function reaches its lowering, and finds all that have none."""
+"""Resolves the ops of a function and its callees to lowerings, and lists those that have none."""
 
 from dataclasses import dataclass, field
 
@@ -24,53 +24,53 @@ _HINTS = frozenset(
 
 
 @dataclass
-class Findings:
+class Summary:
     """What a region needs. `size` counts ops, and `depth` regions, with every call inlined."""
 
     unsupported: dict[str, str] = field(default_factory=dict)
     size: int = 0
     depth: int = 0
 
-    def include(self, other: "Findings") -> None:
+    def include(self, other: "Summary") -> None:
         for what, place in other.unsupported.items():
             self.unsupported.setdefault(what, place)
         self.size += other.size
         self.depth = max(self.depth, other.depth + 1)
 
 
-class Survey:
-    """The lowerings of a module's ops, and the findings for each function that is asked about."""
+class Resolver:
+    """The lowering of each of a module's ops, and a summary of each function."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self.lowerings: dict[Operation, Lowering] = {}
-        self._functions: dict[Function, Findings] = {}
+        self._functions: dict[Function, Summary] = {}
 
-    def function(self, function: Function, depth: int = 0) -> Findings:
+    def function(self, function: Function, depth: int = 0) -> Summary:
         if function not in self._functions:
             assert function.body
             self._functions[function] = self._region(function.body, depth)
         return self._functions[function]
 
-    def _region(self, region: Region, depth: int) -> Findings:
-        findings = Findings(size=len(region.operations))
+    def _region(self, region: Region, depth: int) -> Summary:
+        summary = Summary(size=len(region.operations))
         for op in region.operations:
             if op.is_terminator:
                 continue
             for what in self._faults(op):
-                findings.unsupported.setdefault(what, self.module.place(op.offset))
+                summary.unsupported.setdefault(what, self.module.place(op.offset))
             callee = self._callee(op)
             if depth < DEEPEST_NESTING:
                 for inner in op.regions:
-                    findings.include(self._region(inner, depth + 1))
+                    summary.include(self._region(inner, depth + 1))
                 if callee:
-                    findings.include(self.function(callee, depth + 1))
-            if (callee or op.regions) and max(depth, findings.depth) >= DEEPEST_NESTING:
+                    summary.include(self.function(callee, depth + 1))
+            if (callee or op.regions) and max(depth, summary.depth) >= DEEPEST_NESTING:
                 raise FuserError(
                     f"calls are recursive, or nest deeper than the limit of {DEEPEST_NESTING}",
                     place=self.module.place(op.offset),
                 )
-        return findings
+        return summary
 
     def _callee(self, op: Operation) -> Function | None:
         symbol = op.attributes.get("callee") if op.name in CALLS else None

@@ -1,4 +1,4 @@
-"""The one face that every kind of FILE shows to the commands."""
+"""The interface that the commands use for every kind of FILE."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,7 +19,9 @@ from fuser.frontends.program import Argument
 from fuser.frontends.weights import RANDOM
 
 
-class Subject(ABC):
+class ModelFile(ABC):
+    """An opened FILE: one model, with its arguments and the names of its results."""
+
     name: str
     arguments: Sequence[Argument]
     result_names: Sequence[str] = ()
