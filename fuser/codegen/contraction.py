@@ -14,9 +14,9 @@ from fuser.codegen.tiles import Dim, named_parts
 from fuser.fusion.geometry import VECTOR, GemmShape, ceil_div, fit, power_of_two
 from fuser.fusion.group import Group
 from fuser.ir.index import ZERO, Index, Point, Shape, unravel
-from fuser.ir.matching import Element
-from fuser.ir.nodes import Attention, Contract, Node, Weight
-from fuser.ir.scalar import compute_type
+from fuser.ir.matching import Element, is_float_cast, under_views
+from fuser.ir.nodes import Attention, Contract, Map, Node, Reduce, Weight
+from fuser.ir.scalar import HALVES, compute_type
 from fuser.targets import Target
 from fuser.targets.config import Config
 
@@ -204,6 +204,7 @@ def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> 
         preloads=(split == 1 or config.counted)
         and width * len(group.contractions) <= _WIDEST_PRELOAD,
         early_tiles=_EARLY_ELEMENTS * threads // (m.tile * width) if split == 1 else 0,
+        would_serialise=m.tile >= body.target.matrix_rows > VECTOR and _rounds_and_goes_on(group),
         b_is_weight=all(isinstance(read.node, Weight) for read in rights),
         dot_options=dot_options(node, node.source, body.target),
         **contraction_context(group, node),
@@ -211,6 +212,15 @@ def gemm(template: str, body: Body, config: Config, *, by_tap: bool = False) -> 
     if split == 1 or config.counted:
         return [first]
     return [first, _split_sum(body.for_next_launch(), split, scratch)]
+
+
+def _rounds_and_goes_on(group: Group) -> bool:
+    """Whether the epilogue rounds an accumulator to a half, and computes more from that."""
+    results = {held_element(group, each).node for each in group.contractions}
+    casts = (node for node in group.nodes if is_float_cast(node) and node.dtype in HALVES)
+    rounded = {node for node in casts if under_views(node.source) in results}
+    computing = (node for node in group.nodes if isinstance(node, Map | Reduce))
+    return any(under_views(operand) in rounded for node in computing for operand in node.operands)
 
 
 def _split_sum(body: Body, split: int, scratch: int) -> Stage:
