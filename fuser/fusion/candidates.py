@@ -52,10 +52,14 @@ _PACKED_DEPTH, _PACKED_BYTES = 32, 64
 def may_spill(bundle: Bundle, config: Config, target: Target) -> bool:
     """Whether full accumulators leave too little for a second weight, a norm or a polynomial.
 
-    From sm90 on, the operands stay in shared memory, which leaves room.
+    From sm90 on, the operands stay in shared memory, which leaves room for all but the moments
+    of several blocks.
     """
     room = _REGISTERS * config.warps * target.warp_size
-    return target.matrix_rows == VECTOR and any(
+    height, width = bundle[0].block or (1, 1)
+    several = 1 < height < config.block_m or 1 < width < config.block_n
+    crowded = target.matrix_rows == VECTOR or (several and config.split == 1)
+    return crowded and any(
         len(group.contractions) * config.block_m * config.block_n >= room
         and (
             len(group.contractions) > 1
