@@ -8,31 +8,34 @@
 
 namespace {
 
+// Nearly every copy is of a whole chunk, which takes one instruction if its size is a constant.
+void copy_bytes(u8* to, const u8* from, int size) {
+  size == CHUNK ? memcpy(to, from, CHUNK) : memcpy(to, from, size);
+}
+
 // Until a copy is waited for, its destination reads as NaN.
 void start_copy(Step& step) {
   auto destinations = step.addresses(0), sources = step.addresses(1);
   int size = step.uniform(2);
   auto read_sizes = step.read<u32>(step.operands() > 3 ? 3 : 2);  // the rest is filled with zeros
+  std::array<u8, CHUNK> poison;
+  poison.fill(POISON);
   u32 reading = 0;
   for (u64 source : sources) __builtin_prefetch(reinterpret_cast<const void*>(source));
   for (int lane : step.lanes()) {
     PendingCopy copy{step.block.shared_to_write(destinations[lane], size, size), size};
     if (u32 read = read_sizes[lane]) {
       const u8* source = step.block.global_memory(sources[lane], read, size);
-      read == CHUNK ? memcpy(copy.data, source, CHUNK) : memcpy(copy.data, source, read);
+      copy_bytes(copy.data, source, read);
       reading |= 1u << lane;
     }
-    size == CHUNK ? memset(copy.destination, POISON, CHUNK)
-                  : memset(copy.destination, POISON, size);
+    copy_bytes(copy.destination, poison.data(), size);
     step.warp.copies.add(copy);
   }
   if (reading) count_request(step, sources, reading, size);
 }
 
-void finish_copy(const PendingCopy& copy) {
-  copy.size == CHUNK ? memcpy(copy.destination, copy.data, CHUNK)
-                     : memcpy(copy.destination, copy.data, copy.size);
-}
+void finish_copy(const PendingCopy& copy) { copy_bytes(copy.destination, copy.data, copy.size); }
 
 void async_copy(Step& step) {
   auto& copies = step.warp.copies;
@@ -72,7 +75,7 @@ u32 copy_box(Step& step, const TensorMap& map, const s64* corner, u32 shared_sta
       if (loads) {
         u8* shared = block.shared_to_write(chunk, CHUNK, CHUNK);
         memset(shared, map.fills_with_nan ? POISON : 0, CHUNK);
-        if (size) size == CHUNK ? memcpy(shared, global, CHUNK) : memcpy(shared, global, size);
+        if (size) copy_bytes(shared, global, size);
       } else if (size) {
         memcpy(global, block.shared_to_read(chunk, CHUNK, CHUNK), size);
       }
