@@ -73,12 +73,12 @@ class Case:
         schedule, stages = plan_in_stages(
             graph, TARGETS["sm90"], precision, self.frozen, self.choices
         )
-        for name, rewritten in stages:
+        for name, rewritten in [*stages, ("the schedule", schedule.graph)]:
             if rewritten.outputs != graph.outputs:
+                values |= {
+                    w: values[node] for w, node in schedule.derived.items() if node in values
+                }
                 self._check_graph(name, graph := rewritten, values)
-        if schedule.derived:
-            values |= {weight: values[node] for weight, node in schedule.derived.items()}
-            self._check_graph("freezing", schedule.graph, values)
         try:
             check_partition(schedule, values)
         except AssertionError as error:
