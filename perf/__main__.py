@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,11 +18,12 @@ import typer
 from typer import Argument, Option
 
 from fuser.errors import FuserError
-from fuser.targets import TARGETS
-from perf import comparing, provenance, results
+from fuser.targets import TARGETS, target_named
+from perf import comparing, fitting, provenance, results
 from perf.contenders import CONTENDERS
 from perf.files import RESULTS, files_at
 from perf.planning import Planning, plan_workload, plans_table, stored_plannings
+from perf.probes import PROBES, append_probe, load_probes, timed_probes
 from perf.proving import PASSED, RESULTS_FILE, Proof, steps_into
 from perf.running import Runner
 from perf.tables import show
@@ -178,6 +179,36 @@ def prove(
         show(results.results_table(measurements))
     show(proof.table(steps))
     raise typer.Exit(int(any(proof.outcome(step) != PASSED for step in steps)))
+
+
+@app.command()
+@_refusing()
+def probe(output: Annotated[Path, Option(help="The file of probes to add to.")] = PROBES) -> None:
+    """Times fuser's kernels on the probes' problems, for `fit`."""
+    device = torch.device(_gpu(), torch.cuda.current_device())
+    if provenance.is_simulator(torch.cuda.get_device_name(device)):
+        _refuse("the simulator has no times.")
+    for each in timed_probes([k for known in load_probes() for k in known.kernels], device):
+        append_probe(output, each)
+        print(f"{each.name}: {each.us} us")
+
+
+@app.command()
+@_refusing()
+def fit(
+    target: Annotated[str, Argument(help=f"One of {', '.join(TARGETS)}.")] = "sm90",
+    probes: Annotated[Path, Option(exists=True, help="The file of probes.")] = PROBES,
+    save: Annotated[bool, Option("--save", help="Make these the target's constants.")] = False,
+) -> None:
+    """Fits the cost model to the probes. It needs no GPU."""
+    known = target_named(target)
+    if not (chosen := [each for each in load_probes(probes) if each.target == target]):
+        _refuse(f"{probes} has no probes for {target}. `python -m perf probe` takes them.")
+    fitted = replace(known, costs=fitting.fit(chosen, known))
+    show(fitting.fit_table(chosen, fitted, fitting.left_out_ratios(chosen, known)))
+    print("The last three columns are the estimate over the time.", fitted.costs, sep="\n")
+    if save:
+        fitting.save_fit(fitted)
 
 
 def _planning(names: list[str], build: str | None) -> Planning:

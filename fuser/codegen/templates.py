@@ -67,7 +67,7 @@ TEMPLATES = {
     "specialised": Template(
         partial(large_tiles.large_tiles, "specialised"),
         specialised_configs,
-        cost.gemm,
+        partial(cost.gemm, barriers=False),
         tensor_cores=True,
         needs_measuring=True,
         can_race=True,

@@ -24,13 +24,11 @@ from fuser.ir.nodes import Attention, Contract
 from fuser.targets import Target
 from fuser.targets.config import Config
 
-# The cache behind all processors is about this much faster than memory.
-_CACHE_SPEEDUP = 2.5
-_THREADS_PER_PROCESSOR = 1024
+_THREADS_PER_PROCESSOR, _REGISTERS_PER_PROCESSOR = 1024, 65536
+# What a thread holds beside its accumulators: addresses, masks and operands.
+_OTHER_REGISTERS = 48
 # A sector of memory, the least that one access moves.
 _SECTOR_BYTES = 32
-# What each step of a pipelined loop spends on waiting for all its warps.
-_BARRIER_US = 0.06
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class Work:
     steps: float
     busy_us: float
     shared_bytes: int = 0
+    # The fp32 values that a program keeps in registers.
+    accumulators: int = 0
 
 
 def total_us(
@@ -49,30 +49,44 @@ def total_us(
     """The time of a bundle's launches, given each group's work."""
     programs = sum(work.programs for work in works)
     rounds = ceil_div(programs, target.processors)
+    costs, threads = target.costs, config.warps * target.warp_size
+    registers = max(work.accumulators for work in works) + _OTHER_REGISTERS * threads
     resident = min(
-        _THREADS_PER_PROCESSOR // (config.warps * target.warp_size),
+        _THREADS_PER_PROCESSOR // threads,
         target.shared_bytes // max(1, *(work.shared_bytes for work in works)),
+        # AMD's processors have twice the registers, as their waves are twice as wide.
+        _REGISTERS_PER_PROCESSOR * target.warp_size // 32 // registers,
     )
     busy = sum(work.programs * work.busy_us for work in works) / programs * rounds
-    hidden_steps = max(work.steps for work in works) / max(0.7, config.stages - 1)
-    waiting = (1 + hidden_steps) * target.latency_us * ceil_div(rounds, max(1, resident))
+    trip = costs.latency_us * ceil_div(rounds, max(1, resident))
+    waiting = max(0, max(work.steps for work in works) - 1) / max(0.7, config.stages - 1) * trip
+    # Nothing hides the first load, nor the one that a product's epilogue makes.
+    unhidden = (1 + any(work.accumulators for work in works)) * trip
     memory = sum(group.bytes for group in bundle) / (target.memory_gbps * 1e3)
     # These overlap, but never perfectly, and hardly at all in a short pipeline.
     pipelined = any(work.shared_bytes for work in works) and any(work.steps > 1 for work in works)
-    exposed = {1: 1, 2: 0.6}.get(config.stages, 0.25) if pipelined else 0.25
-    overlapped = max(busy, waiting, memory) + 0.25 * busy + exposed * waiting
+    stalled = {1: 1, 2: 0.5}.get(config.stages, 0) * waiting if pipelined else 0
+    overlapped = _overlapped_us(target, busy + stalled, waiting, memory)
     merging = _merging_us(bundle, config, target) if second_launch or config.counted else 0
-    return overlapped + target.launch_us + merging
+    return costs.launch_us + unhidden + overlapped + merging
+
+
+def _overlapped_us(target: Target, *times: float) -> float:
+    return max(times) + target.costs.exposed * (sum(times) - max(times))
 
 
 def _merging_us(bundle: Bundle, config: Config, target: Target) -> float:
     parts = sum(g.anchor.numel for g in bundle if isinstance(g.anchor, Contract)) * config.split
     traffic = 2 * 4 * parts / (target.memory_gbps * 1e3)
-    return (0 if config.counted else target.launch_us) + 2 * target.latency_us + traffic
+    return (0 if config.counted else target.costs.launch_us) + 2 * target.costs.latency_us + traffic
 
 
 def loading_us(nbytes: float, target: Target) -> float:
-    return nbytes / (_CACHE_SPEEDUP * target.memory_gbps * 1e3 / target.processors)
+    return nbytes / (target.costs.cache_speedup * target.memory_gbps * 1e3 / target.processors)
+
+
+def _computing_us(operations: float, target: Target) -> float:
+    return operations / (target.fp32_tflops * 1e6 / target.processors)
 
 
 def _multiplying_us(
@@ -99,10 +113,12 @@ def matvec(group: Group, config: Config, target: Target) -> Work:
     programs = size.batch * size.m * ceil_div(size.n, config.block_n)
     steps = ceil_div(size.channels, config.block_k)
     loaded = steps * (config.block_n + 1) * config.block_k * node.source.dtype.itemsize
-    return Work(programs, steps - 1, loading_us(loaded, target))
+    return Work(programs, steps, loading_us(loaded, target))
 
 
-def gemm(group: Group, config: Config, target: Target, *, by_tap: bool = False) -> Work:
+def gemm(
+    group: Group, config: Config, target: Target, *, by_tap: bool = False, barriers: bool = True
+) -> Work:
     node = group.contractions[0]
     size = GemmShape.of(node, by_tap=by_tap)
     rows, columns = fit(config.block_m, size.m, VECTOR), fit(config.block_n, size.n, VECTOR)
@@ -113,12 +129,15 @@ def gemm(group: Group, config: Config, target: Target, *, by_tap: bool = False) 
     staged = staged_bytes(group, rows, columns, config.block_k)
     multiplying = _multiplying_us(2 * held * config.block_k, node, config, target)
     loading = loading_us(staged, target)
-    step = _BARRIER_US + max(multiplying, loading) + 0.3 * min(multiplying, loading)
+    costs = target.costs
+    step = costs.barrier_us * barriers + _overlapped_us(target, multiplying, loading)
     # Fewer threads hold more each, which leaves less room to overlap the epilogue.
     crowding = 1 + held / (config.warps * target.warp_size) / 2048
-    busy = steps * step * crowding + loading_us(rows * columns * 4, target)
-    # One step needs no pipeline, and its weights arrive while the launch before it runs.
-    return Work(tiles * config.split, steps if steps > 1 else 0, busy, staged * config.stages)
+    epilogue = loading_us(rows * columns * 4, target) + _computing_us(
+        costs.epilogue_ops * held, target
+    )
+    busy = steps * step * crowding + epilogue
+    return Work(tiles * config.split, steps, busy, staged * config.stages, held)
 
 
 def depthwise(group: Group, config: Config, target: Target) -> Work:
@@ -137,13 +156,12 @@ def attention(group: Group, config: Config, target: Target) -> Work:
     staged = config.block_n * width * node.source.dtype.itemsize
     scores = config.block_m * config.block_n
     multiplying = _multiplying_us(2 * scores * width, node, config, target)
-    # The softmax takes about twenty ordinary operations a score, and rescales the result.
-    softmax = (20 * scores + 2 * config.block_m * size.value_width) / (
-        target.fp32_tflops * 1e6 / target.processors
-    )
+    # Each step of the softmax also rescales the result.
+    results = config.block_m * size.value_width
+    softmax = _computing_us(target.costs.softmax_ops * scores + 2 * results, target)
     step = max(multiplying + softmax, loading_us(staged, target))
     programs = size.batch * ceil_div(size.queries, config.block_m)
-    return Work(programs, steps, steps * step, staged * config.stages)
+    return Work(programs, steps, steps * step, staged * config.stages, scores + results)
 
 
 def streaming(group: Group, config: Config, target: Target) -> Work:

@@ -1,12 +1,13 @@
 """Each GPU's limits and search spaces, as data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from fuser.errors import FuserError
 from fuser.targets import spaces
+from fuser.targets.costs import Costs, fitted_costs
 from fuser.targets.spaces import SearchSpace
 
 
@@ -29,9 +30,7 @@ class Target:
     tf32: str = "tf32"
     # The fewest rows for which the fastest matrix instruction is used.
     matrix_rows: int = 16
-    launch_us: float = 1.5
-    # What a loop step costs at the least: a round trip to memory, unless stages hide it.
-    latency_us: float = 0.6
+    costs: Costs = field(default_factory=Costs)
 
     @property
     def can_overlap(self) -> bool:
@@ -69,6 +68,7 @@ TARGETS = {
         ),
     )
 }
+TARGETS |= {name: replace(TARGETS[name], costs=costs) for name, costs in fitted_costs().items()}
 
 _RADEON = Target("gfx1100", "hip", "gfx1100", spaces.RDNA, 32, 64 << 10, 48, 120, 60, 900, "bf16x3")
 # AMD's cards that have matrix instructions, by how their architectures' names start.
@@ -83,7 +83,7 @@ _AMD_FAMILIES = {
 
 INTERPRETER = Target(
     "interpreter", "interpreter", "", spaces.INTERPRETER, 1 << 20, 1 << 40, 1, 0.03, 0.03, 0.3,
-    launch_us=1000, latency_us=1000,
+    costs=Costs(launch_us=1000, latency_us=1000),
 )  # fmt: skip
 
 

@@ -116,7 +116,7 @@ class Search:
     def _might_win(self, config: Config, scale: float) -> bool:
         if not self._effort.least_gain:
             return True
-        timed, launch = self.record.timed, self._target.launch_us
+        timed, launch = self.record.timed, self._target.costs.launch_us
         estimates = self.rivals | {self.step.config: self.estimate}
         # A kernel that beats its estimates may do so again. One that is slow may just be unlucky.
         own = min([scale, *(time / estimates[c] for c, time in timed.items() if c in estimates)])
