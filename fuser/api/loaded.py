@@ -105,6 +105,8 @@ class Loaded(Source):
             why = "this release of fuser, or these options, give it other kernels"
         elif not self._options.libraries and any(s.config.library for s in schedule.generated):
             why = "it calls libraries"
+        elif schedule.provisional and self._options.tune != "off":
+            why = 'its tuning stopped early. With tune="off" it runs as it was saved'
         else:
             return schedule
         if backend.target.is_gpu:

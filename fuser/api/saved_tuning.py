@@ -36,7 +36,7 @@ def tuning_of(schedule: Schedule, backend: Backend) -> Tuning:
     return Tuning(
         hardware=hardware_of(backend),
         kernels=_fingerprint(schedule),
-        choices=asdict(schedule.choices),
+        choices=asdict(schedule.choices) | {"provisional": schedule.provisional},
         configs=tuple(asdict(step.config) for step in schedule.distinct.values()),
         overlapped=schedule.overlapped,
         unaligned=tuple(weight.name for weight in schedule.graph.weights if not weight.aligned),
@@ -65,7 +65,10 @@ def as_tuned(tuning: Tuning, plan: Callable[..., Schedule]) -> Schedule | None:
     except Exception:  # if the fault is not the configs', planning afresh will tell of it
         return None
     same = _fingerprint(schedule) == tuning.kernels
-    return replace(schedule, overlapped=tuning.overlapped) if same else None
+    provisional = bool(tuning.choices.get("provisional"))
+    return (
+        replace(schedule, overlapped=tuning.overlapped, provisional=provisional) if same else None
+    )
 
 
 def hardware_of(backend: Backend) -> str:

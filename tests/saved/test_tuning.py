@@ -41,18 +41,25 @@ def tuned(path, monkeypatch):
     """Saves a matmul as an H100's tuner might have left it, and gives that schedule."""
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
 
-    def save(choose=counted):
+    def save(choose=counted, provisional=False):
         a, b = torch.empty(256, 8192).half(), torch.empty(8192, 256).half()
         fuser.compile(torch.mm, (a, b)).save(path)
         source, choices = Loaded(build := Build.read(path), OPTIONS), Choices(chains=True)
         schedule = OPTIONS.schedule(source, source.capture(None), card().target, choices)
         (step,) = schedule.generated
         schedule = replace(schedule.configured({step.signature: choose(step)}), overlapped=True)
-        tuning = tuning_of(schedule, card())
+        tuning = tuning_of(replace(schedule, provisional=provisional), card())
         build.write(path, [build.manifest.plans[0].model_copy(update={"tuning": tuning})])
         return schedule
 
     return save
+
+
+def test_tuning_that_stopped_early_goes_on_unless_tuning_is_off(tuned, path, caplog):
+    saved = tuned(provisional=True)
+    assert as_loaded(path, card()) is None and "its tuning stopped early" in caplog.text
+    kept = as_loaded(path, card(), replace(OPTIONS, tune="off"))
+    assert kept.provisional and kept.steps[0].config == saved.steps[0].config
 
 
 @pytest.mark.parametrize("choose", [counted, lambda _: LIBRARY])
