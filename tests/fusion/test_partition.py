@@ -79,7 +79,7 @@ def _convs():
 def test_all_conv_weights_are_repacked_in_one_launch():
     groups = groups_of(_convs(), (1, 16, 9, 9))
     assert [(g["template"], g["siblings"]) for g in groups] == [
-        ("pointwise", 4),
+        ("transpose", 4),
         *[("conv", 1)] * 4,
     ]
 
