@@ -77,8 +77,8 @@ def format_of(path: Path) -> Format:
         raise FuserError(f"cannot be read: {error.strerror}", place=str(path)) from None
     if head.startswith(b"PK\x03\x04"):
         return _format_of_zip(path)
-    for pattern, named in _BY_MAGIC.items():
-        if re.match(pattern, head, re.DOTALL):
+    for magic, named in _BY_MAGIC.items():
+        if re.match(magic, head, re.DOTALL):
             raise _refusal(path, *named)
     # The tag of a ModelProto's first field, `ir_version`. No text starts with that byte.
     return "onnx" if head.startswith(b"\x08") else "text"

@@ -76,6 +76,11 @@ class Trace:
             return None
         return evaluate_nodes([node], {n: known[n] for n in upstream([node]) if n in known})[0]
 
+    def folded(self, node: Node) -> Node:
+        """A loop's counter as its value, so that no iteration recomputes those before it."""
+        known = self.value_of(node) if node.numel == 1 and node.operands else None
+        return node if known is None else ops.full(node.shape, known.item(), node.dtype)
+
     def numbers(self, node: Node, role: str) -> list[Any]:
         """The elements of a size, an axis or the like. Weight files are read if they have to be."""
         if node.numel > _LONGEST_LIST:

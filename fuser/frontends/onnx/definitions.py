@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
 from onnx.checker import ValidationError
@@ -116,7 +117,8 @@ def standard_function(
 
 
 @cache
-def _schema(op: str, domain: str, version: int) -> defs.OpSchema | None:
+def _schema(op: str, domain: str, version: int) -> Any:
+    """Its `OpSchema`, or None. The package's stubs lack most of that class."""
     return defs.get_schema(op, version, domain) if defs.has(op, version, domain) else None
 
 

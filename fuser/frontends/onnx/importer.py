@@ -24,6 +24,7 @@ from fuser.frontends.onnx.definitions import (
     standard_function,
 )
 from fuser.frontends.onnx.table import Site
+from fuser.frontends.onnx.table.sequences import Tensors
 from fuser.frontends.onnx.tensors import Storage, Widened, type_named
 from fuser.frontends.oplib import Unsupported
 from fuser.frontends.source import quoted
@@ -32,7 +33,7 @@ from fuser.ir.nodes import Node, Origin, originating
 from fuser.ir.verify import verify_node
 
 # None is an input that is left out. A string says why a result has no value.
-Value = Node | Widened | str | None
+Value = Node | Tensors | Widened | str | None
 
 
 def place_of(file: str, node: NodeProto) -> str:
@@ -107,14 +108,15 @@ class Importer:
             return inputs
         if node.op_type == "DequantizeLinear":
             inputs = [x.node if isinstance(x, Widened) else x for x in inputs]
-        operands = [None if x is None else _tensor(x) for x in inputs]
+        operands = [x if isinstance(x, Tensors | None) else _tensor(x) for x in inputs]
         if lowering := self._definitions.lowering(node, scope.opsets):
             attributes = {each.name: self._attribute(each, scope) for each in node.attribute}
             site = Site(self._trace, scope.opsets.get("", 0), tuple(map(bool, node.output)))
             results = lowering(site, operands, attributes)
             if results is not None:
                 return list(map(_checked, results))
-        function = standard_function(node, scope.opsets, operands)
+        tensors = [None if x is None else _tensor(x) for x in operands]
+        function = standard_function(node, scope.opsets, tensors)
         return self._call(function, node, operands, replace(scope, origin=origin))
 
     def _call(
@@ -172,6 +174,8 @@ def _resolved(node: NodeProto, scope: Scope) -> NodeProto:
 def _tensor(value: Value) -> Node:
     if isinstance(value, Widened):
         raise FuserError(f"{type_named(value.type)} is supported only for DequantizeLinear")
+    if isinstance(value, Tensors):
+        raise FuserError("a sequence is not supported here")
     if not isinstance(value, Node):
         raise FuserError(value or "a value that it needs is left out")
     return value

@@ -5,7 +5,6 @@ name, and imports the modules that its call structures name.
 """
 
 import ast
-import functools
 import json
 import re
 from typing import Any
@@ -114,7 +113,9 @@ def _checked_node(node: dict[str, Any]) -> dict[str, Any]:
 
 def _checked_op(name: str) -> str:
     if _OP.fullmatch(name) and not BARRED_OPS.match(name.removeprefix("torch.ops.")):
-        op = functools.reduce(lambda at, part: getattr(at, part, None), name.split(".")[1:], torch)
+        op: Any = torch
+        for part in name.split(".")[1:]:
+            op = getattr(op, part, None)
         parameters = parameter_names(op)
         if parameters is not None and "filename" not in parameters:
             return name

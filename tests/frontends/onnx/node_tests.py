@@ -80,8 +80,9 @@ def by_reference(program, inputs):
     return evaluate(capture.graph, inputs, capture.weights)
 
 
-def by_kernels(program, inputs):
-    return fuser.compile(program.with_checks())(*inputs).results
+def by_kernels(program, inputs, device="cpu"):
+    fast = fuser.compile(program.with_checks(), tune="off").to(device)
+    return [result.cpu() for result in fast(*(x.to(device) for x in inputs)).results]
 
 
 def bound(case):

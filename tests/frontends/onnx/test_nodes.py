@@ -1,5 +1,7 @@
 """The `onnx` package's node tests, and the ops that they do not cover."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -10,13 +12,15 @@ from tests.frontends.onnx.building import RUNTIME, agrees, model_of, randn
 SAMPLE = (
     "attention_3d_gqa_causal averagepool_2d_ceil convtranspose_output_shape gathernd_example_int32 "
     "gemm_all_attributes layer_normalization_3d_axis1_epsilon lstm_with_peepholes "
-    "quantizelinear_axis reflect_pad resize_upsample_scales_cubic scatternd_add selu top_k"
+    "quantizelinear_axis reflect_pad resize_upsample_scales_cubic scatternd_add selu top_k "
+    "max_uint64 div_uint64"
 )
 
 
 @pytest.mark.parametrize("name", SAMPLE.split())
-def test_a_sample_through_kernels(name, tmp_path):
-    node_tests.check(node_tests.cases()[f"test_{name}"], tmp_path / "m", node_tests.by_kernels)
+def test_a_sample_through_kernels(name, tmp_path, device):
+    run = partial(node_tests.by_kernels, device=device)
+    node_tests.check(node_tests.cases()[f"test_{name}"], tmp_path / "m", run)
 
 
 @pytest.mark.slow

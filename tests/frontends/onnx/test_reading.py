@@ -58,6 +58,18 @@ def test_functions_branches_and_loops_follow_the_sizes():
     agrees(parsed(CONTROL), Path("m"), [randn(2, 4)], [randn(3, 4)])
 
 
+def test_sequences_inside_a_graph():
+    text = """g (float[2, 5] x) => (float[2, 1] last, float[5, 2] turned) {
+      two = Constant<value_int = 2>()
+      back = Constant<value_int = -1>()
+      pairs = SplitToSequence<axis = 1>(x, two)
+      last = SequenceAt(pairs, back)
+      columns = SplitToSequence<axis = -1, keepdims = 0>(x)
+      turned = ConcatFromSequence<axis = 0, new_axis = 1>(columns)
+    }"""
+    agrees(parsed(text), Path("m"), [randn(2, 5)])
+
+
 def test_every_command_takes_it_and_arrays_go_by_its_names():
     x, w = randn(3, 32), randn(32, 40)
     onnx.save(layer(w), "m.mlir")
@@ -145,6 +157,12 @@ def test_refusals(nodes, opset, message):
     onnx.save(parsed(f"g (int64[2] x) => (int64[2] y) {{ {nodes} }}", opset), "m")
     with pytest.raises(FuserError, match=message):
         fuser.explain("m")
+
+
+def test_an_endless_loop_is_refused():
+    onnx.save(parsed(CONTROL.replace("Loop(two,", 'Loop("",')), "m")
+    with pytest.raises(FuserError, match="limit of 4096"):
+        fuser.explain("m", (torch.ones(2, 4),))
 
 
 def test_without_the_package_the_error_says_how_to_install_it(monkeypatch):

@@ -11,6 +11,7 @@ from fuser.frontends.onnx.table import (  # noqa: F401  (importing a family regi
     quantisation,
     recurrent,
     reductions,
+    sequences,
     shapes,
 )
 from fuser.frontends.onnx.table.registry import LOWERINGS, Lowering, Site

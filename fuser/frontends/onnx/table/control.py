@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fuser.frontends.limits import MOST_OPS, too_many_ops
 from fuser.frontends.onnx.table.registry import Site, lowers
 from fuser.frontends.oplib import require
 from fuser.frontends.oplib.attributes import checked_axis
@@ -12,6 +11,12 @@ from fuser.ir import ops
 from fuser.ir.nodes import Node
 
 Subgraph = Callable[..., list[Node]]
+
+_MOST_STEPS = 4096
+
+
+def require_steps(count: int) -> None:
+    require(0 < count <= _MOST_STEPS, f"it has no steps, or more than the limit of {_MOST_STEPS}")
 
 
 @lowers("If")
@@ -30,9 +35,10 @@ def loop(
 ) -> list[Node]:
     steps: list[list[Node]] = []
     while condition and (count is None or len(steps) < count):
+        require_steps(len(steps) + 1)
         number, going = ops.full((), len(steps), torch.int64), ops.full((), True, torch.bool)
         going, *results = body(number, going, *carried)
-        carried = tuple(results[: len(carried)])
+        carried = tuple(map(site.trace.folded, results[: len(carried)]))
         steps.append(results[len(carried) :])
         (condition,) = site.trace.numbers(going, "condition")
     require(steps or len(site.outputs) <= len(carried), "it gathers results from no iterations")
@@ -59,9 +65,7 @@ def scan(
         axis = checked_axis(x.rank, axis)
         rows.append((ops.flip(x, [axis] * bool(backwards)), axis))
     (length,) = {x.shape[axis] for x, axis in rows}
-    require(length, "it has no iterations")
-    if length > MOST_OPS:
-        raise too_many_ops()
+    require_steps(length)
     steps = []
     for number in range(length):
         results = body(*carried, *(ops.select(x, axis, number) for x, axis in rows))

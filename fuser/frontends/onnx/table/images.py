@@ -40,7 +40,8 @@ class _Axis:
 
     def sources(self, mode: str, dtype: type) -> np.ndarray:
         """Where each pixel of the result lies in the source."""
-        at, scale, (low, high) = np.arange(self.count, dtype=dtype), dtype(self.scale), self.region
+        at: np.ndarray = np.arange(self.count, dtype=dtype)
+        scale, (low, high) = dtype(self.scale), self.region
         centres, last = (at + 0.5) / scale - 0.5, self.length - 1
         corners = at * last / (self.count - 1) if self.count > 1 else at
         cropped = corners if self.count > 1 else at + last / 2
@@ -137,8 +138,8 @@ def resize(
             )
     elif resized:
         require(x.dtype in FLOATS, "it interpolates integers")
-        filters = {"linear": (_triangle, 1), "cubic": (partial(_cubic, cubic_coeff_a), 2)}
-        weigh, radius = chosen(mode, filters)
+        radius = chosen(mode, {"linear": 1, "cubic": 2})
+        weigh = _triangle if mode == "linear" else partial(_cubic, cubic_coeff_a)
         pairs = zip(resized, sources, strict=True)
         taps = [_taps(*pair, weigh, radius, antialias, exclude_outside) for pair in pairs]
         x = _interpolated(x, [axis.number for axis in resized], taps)

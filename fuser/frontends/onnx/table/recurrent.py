@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from fuser.frontends.onnx.table.control import stacked
+from fuser.frontends.onnx.table.control import require_steps, stacked
 from fuser.frontends.onnx.table.registry import lowers
 from fuser.frontends.oplib import require
 from fuser.frontends.oplib.attributes import chosen
@@ -13,7 +13,6 @@ from fuser.frontends.oplib.shapes import split
 from fuser.ir import ops
 from fuser.ir.nodes import Node
 
-_LONGEST_SEQUENCE = 4096
 _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "Sigmoid": partial(ops.apply, "sigmoid"),
     "Tanh": partial(ops.apply, "tanh"),
@@ -86,7 +85,7 @@ def _recurrence(
 ) -> list[Node]:
     passes = chosen(direction, {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
     x, (_, gates, width) = ops.transpose(x, 0, layout), from_hidden.shape
-    require(0 < x.shape[0] <= _LONGEST_SEQUENCE, f"it has no steps, or over {_LONGEST_SEQUENCE}")
+    require_steps(x.shape[0])
     require(set(lengths or ()) <= {x.shape[0]}, "its sequences differ in length")
     require(not input_forget, "it couples its gates")
     usual = _USUAL_ACTIVATIONS[kind]

@@ -46,7 +46,7 @@ class Lowering:
         return position < len(self._inputs) or self._is_variadic
 
     def __call__(
-        self, site: Site, inputs: Sequence[Node | None], attributes: Mapping[str, Any]
+        self, site: Site, inputs: Sequence[Any], attributes: Mapping[str, Any]
     ) -> Sequence[Any] | None:
         given = {p.name: x for p, x in zip(self._inputs, inputs, strict=False) if x is not None}
         named = {

@@ -24,10 +24,12 @@ def constant(
     value_float: float | None = None,
     value_floats: list[float] | None = None,
 ) -> Any:
-    integers, floats = (value_int, value_ints), (value_float, value_floats)
-    kinds = ((torch.int64, integers), (torch.float32, floats))
-    given = [torch.tensor(x, dtype=t, device="cpu") for t, xs in kinds for x in xs if x is not None]
-    (result,) = [*map(ops.constant, given), *filter(None, [value])]
+    numbers: list[Any] = [value_int, value_ints, value_float, value_floats]
+    typed = zip(numbers, [torch.int64] * 2 + [torch.float32] * 2, strict=True)
+    given = [
+        ops.constant(torch.tensor(x, dtype=t, device="cpu")) for x, t in typed if x is not None
+    ]
+    (result,) = given or [value]
     return result
 
 

@@ -69,7 +69,8 @@ def while_(site: Site, *carried: Any) -> tuple[Any, ...]:
             first, last, spent = distances[0], distances[-1], site.interpreter.ops_run - start
             if first is not None and last is not None and spent * last >= MOST_OPS * (first - last):
                 raise too_many_ops()
-        carried = tuple(_folded(site, value) for value in site.run(body, carried))
+        results = site.run(body, carried)
+        carried = tuple(site.trace.folded(x) if isinstance(x, Node) else x for x in results)
     if goes_on is None:
         raise FuserError("a loop whose length depends on the inputs' values is not supported")
     return carried
@@ -81,12 +82,6 @@ def _distance(test: Node) -> float | None:
         case Map(operands=(Fill(value=counter), Fill(value=bound))):
             return abs(bound - counter)
     return 1 if isinstance(test, Fill) else None
-
-
-def _folded(site: Site, value: Any) -> Any:
-    """A counter as its value, so that no iteration recomputes those before it."""
-    known = known_scalar(site, value) if isinstance(value, Node) and value.numel == 1 else None
-    return value if known is None else ops.full(value.shape, known, value.dtype)
 
 
 @hlo("map")
