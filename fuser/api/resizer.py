@@ -17,7 +17,8 @@ from fuser.api.sources import Call, Source
 from fuser.api.specialisation import Specialisation, Whereabouts
 from fuser.api.watch import Watch
 from fuser.errors import FuserError
-from fuser.frontends.aten.tracing import Axis
+from fuser.frontends.aten.exported import as_module
+from fuser.frontends.aten.tracing import Axis, Tracer
 from fuser.frontends.capture import Capture
 from fuser.ir.nodes import Constant
 from fuser.ir.printer import format_graph
@@ -25,7 +26,7 @@ from fuser.runtime.kernel_cache import KernelCache
 from fuser.runtime.schedule import Schedule
 
 if TYPE_CHECKING:
-    from fuser.frontends.aten.resizing import Resizable
+    from fuser.frontends.aten.symbolic import SymbolicTrace
 
 _log = logging.getLogger("fuser")
 
@@ -43,7 +44,7 @@ def without_sizes(call: Call) -> Hashable:
 
 @dataclass(frozen=True)
 class _Trace:
-    resizable: "Resizable"
+    resizable: "SymbolicTrace"
     weights: Whereabouts
 
 
@@ -132,13 +133,17 @@ class Resizer:
         return next(filter(None, found), None)
 
     def _traced(self, source: Source, call: Call, watch: Watch) -> Capture:
-        from fuser.frontends.aten.resizing import Resizable  # with SymPy, which files do not need
+        from fuser.frontends.aten.symbolic import (
+            SymbolicTrace,  # with SymPy, which files do not need
+        )
 
         symbolic = set(self._free_sizes(call))
         if not (symbolic and self._traces_left):
             return source.capture(call)
         try:
-            resizable, weights = Resizable.traced(source.model, *call, symbolic)
+            model = source.model if callable(source.model) else as_module(source.model)
+            tracer = Tracer(model, *call, symbolic)
+            resizable, weights = SymbolicTrace(tracer.trace), tracer.weights
             capture = resizable.capture(call_signature(*call)[0], weights)
             at_first = resizable.capture(call_signature(*self._first.call)[0], weights)
         except Exception as error:  # whatever is wrong with the call itself, this will say better

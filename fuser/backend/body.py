@@ -2,16 +2,13 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
-from torch.fx import traceback
 
 from fuser.backend.numbers import from_size
 from fuser.backend.steps import Step
-from fuser.frontends.aten.exported import PLACE
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +32,5 @@ class Body:
         ):
             with modes.applied():
                 for step in steps:
-                    with nullcontext() if learning else traceback.annotate({PLACE: step.place}):
-                        values[step] = step.run(values)
+                    values[step] = step.run(values)
         return tuple(values[step] for step in self.outputs)

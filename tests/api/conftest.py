@@ -1,7 +1,7 @@
 import pytest
 
 from fuser.frontends import aten
-from fuser.frontends.aten.resizing import Resizable
+from fuser.frontends.aten.symbolic import SymbolicTrace
 
 
 @pytest.fixture
@@ -13,5 +13,5 @@ def captures(monkeypatch):
         return lambda *arguments: made.append(None) or capture(*arguments)
 
     monkeypatch.setattr(aten, "capture", counted(aten.capture))
-    monkeypatch.setattr(Resizable, "traced", counted(Resizable.traced))
+    monkeypatch.setattr(SymbolicTrace, "__init__", counted(SymbolicTrace.__init__))
     return made

@@ -59,7 +59,7 @@ def record(program, tensors):
 
 def _import(calls, values):
     """Adds a `Value` for each result to `values`, which are keyed by their tensors' ids."""
-    importer = Importer(torch.device("cpu"), {}, lambda _: "")
+    importer = Importer(torch.device("cpu"))
 
     def value(x):
         if not isinstance(x, torch.Tensor):
@@ -67,6 +67,6 @@ def _import(calls, values):
         return values.get(id(x)) or Value(ops.constant(x), x)
 
     for op, args, kwargs, results in calls:
-        call = Call(op, named_arguments(op, *map_aggregate((args, kwargs), value)), {})
+        call = Call(op, named_arguments(op, *map_aggregate((args, kwargs), value)))
         with originating(Origin(call.name)):
             values |= zip(map(id, results), importer.call(call, results), strict=True)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fuser
+from fuser.compat import pytorch
 from examples.tensor_parallel import ParallelMlp
 from fuser.backend import plans
 from tests.serving.ranks import SIZE
@@ -178,11 +179,11 @@ def any_length(x):
 
 def across_sizes():
     fast = fuser.compile(any_length)
-    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as export:
+    with mock.patch.object(pytorch, "new_fake_mode", wraps=pytorch.new_fake_mode) as traces:
         for rows in 4, 6, 3, 9, 1, 4:
             x = torch.randn(rows, 6) + dist.get_rank()
             torch.testing.assert_close(counted(fast, x), counted(any_length, x))
-    return export.call_count
+    return traces.call_count
 
 
 def test_collectives_follow_sizes_that_are_not_traced_again(on_each_rank):

@@ -1,4 +1,4 @@
-"""The PyTorch frontend: `torch.export`, and the table of ATen ops."""
+"""The PyTorch frontend: the tracer, the importer, and the table of ATen ops."""
 
 from fuser.frontends.aten.capturing import capture
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
-from fuser.frontends.aten.patching import patched_in_this_thread
+from fuser.compat.pytorch import patched_in_this_thread
 
 Attributes = Mapping[tuple[nn.Module, str], Any]
 

@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
+from fuser.compat.pytorch import OpOverload
 from fuser.frontends.aten import exchanges
 from fuser.frontends.aten.memory import Value, dense_strides
-from fuser.frontends.fallbacks import Autocast, Home, OpCall, Operand, leaves
+from fuser.frontends.fallbacks import Home, OpCall, Operand, leaves
 from fuser.ir.nodes import Node, Opaque, TorchCall
 
-_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 # The norms update these in training, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 
@@ -37,11 +36,10 @@ def overwritten(op: OpOverload, arguments: Mapping[str, Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Call:
-    """`arguments` are all of the schema's, by name, with a `Value` for each tensor."""
+    """An op and its `arguments`: all of the schema's, by name, with a `Value` for each tensor."""
 
     op: OpOverload
     arguments: dict[str, Any]
-    autocast: Autocast
 
     @property
     def name(self) -> str:
@@ -59,15 +57,6 @@ class Call:
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
-
-    @property
-    def is_autocast(self) -> bool:
-        """Whether autocast converts this call's operands."""
-        devices = self.autocast.keys() & {value.example.device.type for value in self.operands}
-        return any(
-            torch._C._dispatch_has_kernel_for_dispatch_key(self.op.name(), _AUTOCAST_KEYS[device])
-            for device in devices
-        )
 
     def with_operands(self, operands: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(operands)
@@ -116,7 +105,7 @@ class Call:
     def _as_data(self) -> OpCall:
         arguments = self.with_operands([Operand(n) for n in range(len(self.operands))])
         changed = tuple(map(self.operands.index, self.changed))
-        return OpCall(self.op, arguments, changed=changed, autocast=self.autocast)
+        return OpCall(self.op, arguments, changed=changed)
 
 
 @cache

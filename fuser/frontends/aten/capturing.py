@@ -10,9 +10,8 @@ from torch.export import ExportedProgram
 from fuser.errors import FuserError
 from fuser.frontends.aten.attributes import Attributes, assigned
 from fuser.frontends.aten.exported import as_module
-from fuser.frontends.aten.recording import Recording
 from fuser.frontends.aten.state import joined
-from fuser.frontends.aten.tracing import Trace
+from fuser.frontends.aten.tracing import Tracer
 from fuser.frontends.capture import Capture
 from fuser.ir.graph import Graph
 from fuser.ir.printer import format_graph
@@ -25,7 +24,7 @@ def capture(
     """What `model(*args, **kwargs)` computes, under the present autocast state."""
     if isinstance(model, ExportedProgram):
         model = as_module(model)
-    trace = Trace(model, args, kwargs)
+    trace = Tracer(model, args, kwargs)
     captured = _imported(trace)
     changed = trace.new_attributes
     numbers = {slot: new for slot, new in changed.items() if not isinstance(new, Tensor)}
@@ -37,7 +36,7 @@ def capture(
 
     def following(attributes: Attributes) -> Capture:
         with assigned(attributes):
-            return _imported(Trace(model, args, kwargs))
+            return _imported(Tracer(model, args, kwargs))
 
     def differs(other: Capture) -> bool:
         return format_graph(other.graph) != format_graph(captured.graph)
@@ -56,7 +55,7 @@ def capture(
         )
     # A tensor that is made once, and not from the arguments, is only a cache.
     if tensors and differs(second := following(tensors)):
-        graph = _imported(Trace(remembered, args, kwargs)).graph
+        graph = _imported(Tracer(remembered, args, kwargs)).graph
         graph = Graph(graph.inputs, graph.outputs[: len(tensors)])  # without its effects
         if len(second.writes) > len(captured.writes) or any(map(graph.users, graph.inputs)):
             remedy = "Call the model once before compiling it, or make the tensor a buffer."
@@ -66,13 +65,12 @@ def capture(
     return captured
 
 
-def _unkept_state(trace: Trace, attributes: Attributes, what: str, remedy: str) -> FuserError:
+def _unkept_state(trace: Tracer, attributes: Attributes, what: str, remedy: str) -> FuserError:
     paths = (joined(trace.state.names.get(id(module), ""), name) for module, name in attributes)
     return FuserError(
         f"what the model computes depends on {what}", place=", ".join(paths), remedy=remedy
     )
 
 
-def _imported(trace: Trace) -> Capture:
-    recording, weights = Recording.of(trace)
-    return recording.imported(weights)
+def _imported(trace: Tracer) -> Capture:
+    return trace.trace.imported(trace.weights)

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fuser.compat.pytorch import patched_in_this_thread, with_function_modes
 from fuser.errors import FuserError
 from fuser.frontends.aten import exchanges
 from fuser.frontends.aten.exchanges import Arguments, Exchange
-from fuser.frontends.aten.patching import patched_in_this_thread
 from fuser.frontends.aten.structure import tensors_in
 
 # The methods of a process group, in which every function of `torch.distributed` ends. Those that
@@ -40,6 +40,8 @@ _FUNCTIONAL = (
 
 
 class Collectives(TorchFunctionMode):
+    """A mode that records each collective as one of fuser's own ops."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
@@ -64,13 +66,8 @@ class Collectives(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        match getattr(func, "__module__", None):
-            case "torch.distributed.distributed_c10d":
-                # Export would put a functional collective in its place, which takes no `async_op`.
-                with torch._C.DisableTorchFunction():
-                    return func(*args, **kwargs)
-            case "torch._ops._c10d_functional":
-                return self._functional(func, args, kwargs)
+        if getattr(func, "__module__", None) == "torch._ops._c10d_functional":
+            return self._functional(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _functional(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -87,7 +84,7 @@ class Collectives(TorchFunctionMode):
         tensors, arguments = tensors_in((args, kwargs)), Arguments.of(args, kwargs)
         written = tensors_in((*args, *kwargs.values())[0]) if name in _IN_PLACE + _FILLING else []
         call = name, arguments, group.group_name, len(written), name in _FILLING
-        with torch._C._EnableTorchFunction():
+        with with_function_modes():
             if name in _FILLING:
                 tensors[: len(written)] = map(exchanges.outline, written)
             if name not in ("send", "recv"):
@@ -122,7 +119,7 @@ class _Work:
     def wait(self, timeout: Any = None) -> bool:
         finish, self._finish = self._finish, None
         if finish:
-            with torch._C._EnableTorchFunction():
+            with with_function_modes():
                 finish()
         return True
 

@@ -1,135 +1,104 @@
-"""From an fx graph of ATen ops to nodes.
+"""The importer: from recorded ATen ops to nodes.
 
 Each call is lowered by the op table if it can be, or else through PyTorch's decomposition of that
 one call, and otherwise it is left to PyTorch.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
+from torch import Tensor
+from torch.fx.node import map_aggregate
 
+from fuser.compat.pytorch import (
+    FakeTensorMode,
+    OpOverload,
+    composite_of,
+    decomposition_table,
+    shares_storage,
+)
 from fuser.errors import FuserError
 from fuser.frontends.aten.assertions import ASSERTIONS, Assertions
 from fuser.frontends.aten.calls import Call, may_write
-from fuser.frontends.aten.isolation import isolated
-from fuser.frontends.aten.memory import Storage, Value, read_view, shares_storage
+from fuser.frontends.aten.memory import Storage, Value, read_view
+from fuser.frontends.aten.recorder import Op, Recorder, Slot, fake_like
 from fuser.frontends.aten.strided import STRIDED, strided_result
 from fuser.frontends.aten.table import IDEMPOTENT, lower, lowering_of, named_arguments
-from fuser.frontends.fallbacks import Autocast, leaves
+from fuser.frontends.fallbacks import leaves
 from fuser.frontends.oplib import Unsupported
 from fuser.ir import ops
 from fuser.ir.nodes import Input, Node, Origin, originating
-from fuser.ir.scalar import DTYPES, FLOATS
+from fuser.ir.scalar import DTYPES
 
 Examples = Sequence[Tensor | None]
 Results = list[Node | None]
-ExampleOf = Callable[[fx.Node], Any]
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Unrolled, these would be several kernels for each step of the sequence.
 _RECURRENT = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
 
 
-def traced_example(node: fx.Node) -> Any:
-    return node.meta.get("val")
+def as_traced(value: Any) -> Any:
+    return value
 
 
 @dataclass(frozen=True)
 class Importer:
+    """An importer for one graph. `concrete` puts this call's sizes into an example or a number."""
+
     device: torch.device
-    autocast: Autocast
-    place_of: Callable[[fx.Node], str]
-    example_of: ExampleOf = traced_example
+    concrete: Callable[[Any], Any] = as_traced
     # The ops whose decompositions are being imported. Inside one, nothing is left to PyTorch.
     decomposing: tuple[OpOverload, ...] = ()
     _arguments: set[Storage] = field(default_factory=set)
     _assertions: Assertions = field(default_factory=Assertions)
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Value]) -> list[Value]:
-        """What `module` returns for `inputs`, and then what its assertions need to be computed."""
-        self._arguments.update(x.storage for x in inputs if isinstance(x.read(), Input))
-        return [*self._run(module, inputs), *self._assertions.results(self.device)]
+    def run(
+        self, recorded: Sequence[Op], inputs: Mapping[Slot, Value], outputs: Sequence[Slot]
+    ) -> list[Value]:
+        """The values of `outputs`, and then one that keeps any assertions in the graph."""
+        self._arguments.update(x.storage for x in inputs.values() if isinstance(x.read(), Input))
+        return [*self._run(recorded, inputs, outputs), *self._assertions.results(self.device)]
 
-    def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        """What `module` returns for `inputs`, with a `Value` for each tensor."""
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        needed = _needed_nodes(module.graph)
-        for node in module.graph.nodes:
-            if node not in needed or node.op == "placeholder":
-                continue
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return args[0]
-            if node.op == "get_attr":
-                found = operator.attrgetter(node.target)(module)
-                is_literal = isinstance(found, Tensor)
-                values[node] = (
-                    Value(ops.constant(found), self.example_of(node)) if is_literal else found
-                )
-            elif self._follows_from_sizes(node):
-                values[node] = self.example_of(node)
-            elif node.target is operator.getitem:
-                values[node] = args[0][args[1]]
-            elif node.target in ASSERTIONS:
-                self._assertions.add(self.place_of(node), *args, **kwargs)
-            else:
-                values[node] = self._placed(node, args, kwargs, needed)
+    def _run(
+        self, recorded: Sequence[Op], inputs: Mapping[Slot, Value], outputs: Sequence[Any]
+    ) -> list[Any]:
+        values: dict[Slot, Any] = dict(inputs)
 
-    def _follows_from_sizes(self, node: fx.Node) -> bool:
-        is_number = isinstance(traced_example(node), SYMBOLIC)
-        return is_number and not isinstance(self.example_of(node), SYMBOLIC)
+        def value(x: Any) -> Any:
+            if isinstance(x, SYMBOLIC) and isinstance(x := self.concrete(x), SYMBOLIC):
+                raise _dynamic("the model turns a tensor's value into a Python number")
+            if isinstance(x, Slot) and x not in values:
+                if x.literal is None:
+                    raise FuserError("the model uses a fake tensor that is not of this trace")
+                values[x] = Value(ops.constant(x.literal), self.concrete(x.example))
+            return values[x] if isinstance(x, Slot) else x
 
-    def _placed(self, node: fx.Node, args: Any, kwargs: Any, needed: set[fx.Node]) -> Any:
-        if self.decomposing:
-            return self._step(node, args, kwargs, needed)
-        name = str(getattr(node.target, "overloadpacket", node.target))
-        origin = Origin(name, self.place_of(node))
-        try:
-            with originating(origin):
-                return self._step(node, args, kwargs, needed)
-        except FuserError as error:
-            place = error.place or origin.place
-            raise FuserError(error.cause, place=place, remedy=error.remedy) from error
-
-    def _step(self, node: fx.Node, args: Any, kwargs: Any, needed: set[fx.Node]) -> Any:
-        op = node.target
-        if op is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            return self._run(args[1], args[2:])
-        if op is torch.ops.higher_order.wrap_with_autocast:
-            device, dtype, enabled, _, body, *operands = args
-            state = {d: t for d, t in self.autocast.items() if d != device}
-            if enabled:
-                state[device] = dtype or torch.get_autocast_dtype(device)
-            return replace(self, autocast=state)._run(body, operands)
-        if not isinstance(op, OpOverload):
-            raise FuserError(
-                f"fuser cannot compile {getattr(op, '__name__', op)}",
-                remedy="Compile the parts around it.",
-            )
-        example = self.example_of(node)
-        examples = leaves(example) if op._schema.returns else []
-        if isinstance(example, list | tuple) and len(example) == len(examples):
-            read = {user.args[1] for user in node.users if user in needed}
-            examples = [item if n in read else None for n, item in enumerate(examples)]
-        call = Call(op, named_arguments(op, args, kwargs), self.autocast)
-        results = iter(self.call(call, examples))
-        return pytree.tree_map(lambda _: next(results, None), example)
+        needed, read = backward_slice(recorded, outputs, _has_effect)
+        for op in needed:
+            with contextlib.nullcontext() if self.decomposing else _attributed_to(op):
+                args, kwargs = map_aggregate((op.args, op.kwargs), value)
+                if op.target in ASSERTIONS:
+                    self._assertions.add(op.place, *args, **kwargs)
+                    continue
+                wanted = (x if isinstance(x, Slot) else None for x in op.results)
+                examples = [
+                    self.concrete(x.example) if x and (x in read or len(op.results) == 1) else None
+                    for x in wanted
+                ]
+                call = Call(op.target, named_arguments(op.target, args, kwargs))
+                results = zip(op.results, self.call(call, examples), strict=True)
+                values.update((slot, result) for slot, result in results if result)
+        return list(map(value, outputs))
 
     def call(self, call: Call, examples: Examples) -> list[Value | None]:
         """The results of `call` that have an example. Its in-place changes take effect."""
         for example in examples:
-            _require_static(call, example)
+            if example is not None:
+                _require_static(call, example)
         nodes = self._nodes(call, examples)
         for value, node in zip(call.changed, nodes[len(examples) :], strict=True):
             assert node is not None
@@ -176,11 +145,10 @@ class Importer:
 
     def _generated(self, call: Call, examples: Examples, *, converts: bool = False) -> Results:
         try:
-            return _conforming(_from_table(call, examples), examples, converts)
+            arguments = call.with_operands([value.read() for value in call.operands])
+            return _conforming(leaves(lower(call.op, arguments)), examples, converts)
         except Unsupported:
-            # A lowering that declines has its reason, unless autocast acts inside the op.
-            declined = lowering_of(call.op) and not (call.autocast and call.op._can_decompose())
-            if declined or call.op in self.decomposing:
+            if lowering_of(call.op) or call.op in self.decomposing:  # it declined for a reason
                 raise
             for decomposition in decompositions(call.op):
                 # Whatever stops a decomposition, PyTorch can still run the op.
@@ -189,54 +157,61 @@ class Importer:
             raise
 
     def _decomposed(self, call: Call, decomposition: Callable[..., Any]) -> Results:
-        examples = [value.example.detach() for value in call.operands]
-        with torch.no_grad(), isolated():
-            module = make_fx(call.as_function(decomposition), tracing_mode="fake")(*examples)
-        # Autocast has left its casts in the trace.
-        decomposing = (*self.decomposing, call.op)
-        inner = replace(self, autocast={}, example_of=traced_example, decomposing=decomposing)
-        results = inner._run(module, [Value(v.read(), v.example) for v in call.operands])
-        return [value.read() if isinstance(value, Value) else None for value in results]
+        recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True))
+        fakes = [fake_like(recorder.fake_mode, value.example) for value in call.operands]
+        inputs = {
+            recorder.slot(fake): Value(value.read(), fake.detach())
+            for fake, value in zip(fakes, call.operands, strict=True)
+        }
+        with torch.no_grad(), recorder.recording():
+            results = call.as_function(decomposition)(*fakes)
+        outputs = [recorder.slot(x) if isinstance(x, Tensor) else None for x in results]
+        inner = replace(self, concrete=as_traced, decomposing=(*self.decomposing, call.op))
+        return [x and x.read() for x in inner._run(recorder.ops, inputs, outputs)]
 
 
 def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
     """PyTorch's ways to spell `op` in other ops, best first."""
     if str(op.overloadpacket) in _RECURRENT:
         return []
-    composite = op.decompose if op._can_decompose() else None
-    found = (composite, decomposition_table.get(op), getattr(op, "impl_aten", None))
+    found = (composite_of(op), decomposition_table.get(op), getattr(op, "impl_aten", None))
     return [decomposition for decomposition in found if decomposition]
 
 
-def _needed_nodes(graph: fx.Graph) -> set[fx.Node]:
-    """The output, assertions, what changes a tensor in place, and whatever those depend on."""
-    needed: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if isinstance(node.target, OpOverload):
-            has_effect = may_write(node.target) or node.target in ASSERTIONS
-        else:
-            has_effect = isinstance(node.target, torch._ops.HigherOrderOperator)
-        if has_effect or node.op == "output" or not needed.isdisjoint(node.users):
-            needed.add(node)
-    return needed
+def backward_slice(
+    recorded: Sequence[Op], outputs: Iterable[Any], is_kept: Callable[[Op], bool]
+) -> tuple[list[Op], set[Slot]]:
+    """The ops that `outputs` and the kept ops depend on, and the slots that all of those read."""
+    needed, read = [], set(outputs)
+    for op in reversed(recorded):
+        if any(isinstance(x, Slot) and x in read for x in op.results) or is_kept(op):
+            needed.append(op)
+            read.update(op.operands)
+    return needed[::-1], read
 
 
-def _require_static(call: Call, example: object) -> None:
-    if example is None:
-        return
-    if not isinstance(example, Tensor):
-        cause = f"{call.name} turns a tensor's value into a Python number"
-    elif not all(isinstance(size, int) for size in example.shape):
-        cause = f"the shape that {call.name} gives depends on the values in a tensor"
-    elif example.layout != torch.strided:
-        cause = f"{call.name} gives a tensor that is not dense"
-    else:
-        return
-    raise FuserError(
-        cause,
-        remedy="Keep to dense tensors of fixed shapes, as torch.where does, or compile the "
-        "parts around this step.",
-    )
+def _has_effect(op: Op) -> bool:
+    return may_write(op.target) or op.target in ASSERTIONS
+
+
+@contextlib.contextmanager
+def _attributed_to(op: Op) -> Iterator[None]:
+    try:
+        with originating(Origin(str(op.target.overloadpacket), op.place)):
+            yield
+    except FuserError as error:
+        raise FuserError(error.cause, place=error.place or op.place, remedy=error.remedy) from error
+
+
+def _require_static(call: Call, example: Tensor) -> None:
+    if not all(isinstance(size, int) for size in example.shape):
+        raise _dynamic(f"the shape that {call.name} gives depends on the values in a tensor")
+    if example.layout != torch.strided:
+        raise _dynamic(f"{call.name} gives a tensor that is not dense")
+
+
+def _dynamic(cause: str) -> FuserError:
+    return FuserError(cause, remedy="Keep to dense tensors of fixed shapes, as torch.where does.")
 
 
 @functools.cache
@@ -251,16 +226,6 @@ def _aliased(call: Call, example: Tensor) -> Value | None:
     return next(
         (v for v in (*call.changed, *call.operands) if shares_storage(v.example, example)), None
     )
-
-
-def _from_table(call: Call, examples: Examples) -> Results:
-    nodes = [value.read() for value in call.operands]
-    first = next((example for example in examples if example is not None), None)
-    if call.autocast and call.is_autocast and first is not None and first.dtype in FLOATS:
-        # Whichever its policy for an op, autocast gives the operands the type of the result.
-        eligible = FLOATS - {torch.float64}
-        nodes = [ops.cast(node, first.dtype) if node.dtype in eligible else node for node in nodes]
-    return leaves(lower(call.op, call.with_operands(nodes)))
 
 
 def _as_views(call: Call, examples: Examples) -> Results | None:

@@ -118,10 +118,6 @@ class Value:
         self._node, self._read_from = node, self.storage.node
 
 
-def shares_storage(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
-
-
 def dense_strides(tensor: Tensor) -> Shape:
     """The strides of a tensor without gaps or overlap whose axes are in the order of this one's."""
     like = torch.empty_strided(tensor.shape, tensor.stride(), device="meta")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
+from fuser.compat.pytorch import shares_storage
 from fuser.errors import FuserError
-from fuser.frontends.aten.memory import shares_storage
 from fuser.frontends.aten.state import joined
 
 

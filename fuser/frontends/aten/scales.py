@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from fuser.compat.pytorch import without_modes
 from fuser.frontends.aten.state import ModelState
 from fuser.ir.scalar import FLOATS, compute_type
 
@@ -37,7 +37,7 @@ class Scales:
         return None
 
     def _tensor(self, number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with without_modes():
             made = torch.full((), number, dtype=dtype, device=device)
         tensor = _tensors.setdefault((number.hex(), dtype, device), made)
         self._names[id(tensor)] = f"scale {number}"

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
 from torch.fx.node import map_aggregate
 
+from fuser.compat.pytorch import FakeTensorMode, OpOverload, without_fake_tensor_logs
 from fuser.frontends.aten.calls import Call
 from fuser.frontends.aten.importer import Importer, decompositions
-from fuser.frontends.aten.isolation import quiet
 from fuser.frontends.aten.memory import Value
 from fuser.frontends.aten.table import Lowered, lower, lowering_of, named_arguments
 from fuser.frontends.fallbacks import leaves
@@ -38,12 +36,12 @@ def lower_call(op: OpOverload, arguments: Sequence[Any]) -> Lowered:
     def as_value(x: Any) -> Any:
         return Value(x, torch.empty(x.shape, dtype=x.dtype)) if isinstance(x, Node) else x
 
-    with quiet():
+    with without_fake_tensor_logs():
         with fake_mode:
-            call = Call(op, {k: map_aggregate(v, as_value) for k, v in named.items()}, {})
+            call = Call(op, {k: map_aggregate(v, as_value) for k, v in named.items()})
             examples = call.as_function(op)(*(value.example for value in call.operands))
         if call.changed or not all(isinstance(n, int) for e in leaves(examples) for n in e.shape):
             raise Unsupported("it changes its operands, or their values decide its shape")
-        nodes = Importer(_CPU, {}, lambda _: "").unchanging(call, examples)
+    nodes = Importer(_CPU).unchanging(call, examples)
     is_single = [str(result.type) for result in op._schema.returns] == ["Tensor"]
     return nodes[0] if is_single and nodes[0] else nodes

@@ -36,7 +36,7 @@ def strided_result(call: Call, arguments: Container[Storage]) -> Node | None:
         return None
     if not (is_generated and x.storage.layout.holds(layout)):
         raise FuserError(f"{call.name} reaches memory outside its tensor", remedy=_REMEDY)
-    window = x.example.as_strided(size, stride, layout.offset)
+    window = x.example.detach().as_strided(size, stride, layout.offset)
     if not patches:
         return read_view(x.storage, window)
     copy, patch = replace(x.storage), ops.cast(patches[0].read(), window.dtype)

@@ -1,28 +1,30 @@
-"""Runs `torch.export` on any callable, and tells its failures in a few lines."""
+"""Traces a call of any Python callable, and explains its failures in a few lines."""
 
 import contextlib
+import sys
 import traceback
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Set
 from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.export import Dim, ExportedProgram
-from torch.fx import config as fx_config
-from torch.utils import _pytree as pytree
 
+from fuser.compat import pytorch
+from fuser.compat.pytorch import pytree
 from fuser.errors import FuserError
 from fuser.frontends.aten.attributes import Assignments, Attributes
 from fuser.frontends.aten.collectives import Collectives
-from fuser.frontends.aten.exported import PLACE
-from fuser.frontends.aten.isolation import isolated, quiet, unseeded
 from fuser.frontends.aten.rebinding import TensorSlots
-from fuser.frontends.aten.stand_ins import StandIns
+from fuser.frontends.aten.recorder import Recorder, Slot
+from fuser.frontends.aten.scales import Scales
 from fuser.frontends.aten.state import ModelState
-from fuser.frontends.aten.structure import Builder, dismantle
+from fuser.frontends.aten.structure import dismantle
+from fuser.frontends.aten.substitution import Substitution
+from fuser.frontends.aten.trace import Trace
+from fuser.ir import ops
+from fuser.ir.nodes import Weight
 
 # A tensor's position among a call's tensors, and one of its axes.
 Axis = tuple[int, int]
@@ -37,11 +39,9 @@ _BACKEND = 'torch.compile(model, backend="fuser")'
 _LONGEST_CAUSE = 300
 
 
-class Trace:
-    """A model's call as a `program` from the tensors in its arguments to those in its result."""
+class Tracer:
+    """One traced call of a model. The sizes of the `varying` axes are symbols in its `trace`."""
 
-    program: ExportedProgram
-    build_result: Builder
     # What the call would have assigned to attributes, had tracing not put them back.
     new_attributes: Attributes
 
@@ -52,83 +52,72 @@ class Trace:
         kwargs: dict[str, Any],
         varying: Set[Axis] = frozenset(),
     ) -> None:
-        """The sizes of the `varying` axes are symbols in the program."""
-        self.input_names = _input_names(args, kwargs)
         self._leaves, self._spec = pytree.tree_flatten((args, kwargs))
         self._model, self.state = model, ModelState(model, self._leaves)
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        devices = (tensor.device for tensor in (*self.tensors, *self.state.tensors))
-        self.device = next(
-            (d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu")
-        )
-        self._stand_ins = StandIns(self.device, self.state)
-        self._root = nn.ModuleList(self.state.roots.values())
-        self._export(varying)
-
-    @staticmethod
-    def place_of(node: fx.Node) -> str:
-        """The path of the module that made the call."""
-        return node.meta.get("custom", {}).get(PLACE, "")
-
-    def held(self, target: str) -> Tensor:
-        """The model's own tensor for a buffer or a constant of the program."""
-        buffers, constants = self._stand_ins.buffers, self.program.constants
-        return self._stand_ins.original(buffers[target] if target in buffers else constants[target])
-
-    def _export(self, varying: Set[Axis]) -> None:
-        for tensor in self.tensors:
-            if tensor.layout != torch.strided or tensor.is_nested:
-                raise FuserError("an argument is sparse or nested", remedy="Pass dense tensors.")
-        # Fresh tensors, since export would take one that is passed twice for one input.
-        examples = tuple(self._stand_ins.fake(t, t.stride()) for t in self.tensors)
-        symbols = tuple(
-            {axis: Dim.AUTO for number, axis in varying if number == position}
-            for position in range(len(examples))
-        )
+        tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        devices = (tensor.device for tensor in (*tensors, *self.state.tensors))
+        device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
+        mode, self._device = pytorch.new_fake_mode(), device
+        self._fakes = Substitution(mode, device, Scales(self.state))
+        self._recorder = recorder = Recorder(mode, self._place, self._fakes.fake_of)
+        first: dict[int, Slot] = {}
+        self._fakes.on_new_fake = lambda fake: first.setdefault(id(fake), recorder.slot(fake))
+        fakes = []
+        for position, tensor in enumerate(tensors):
+            axes = {axis for number, axis in varying if number == position}
+            layout = pytorch.symbolic_layout(mode, tensor, axes) if axes else ()
+            fakes.append(self._fakes.new_fake(tensor, *layout))
+        arguments = list(zip(_input_names(args, kwargs), map(recorder.slot, fakes), strict=True))
         try:
-            with (
-                isolated(),
-                torch.no_grad(),
-                quiet(),
-                # These take a fifth of the time. Older versions have no such switch.
-                mock.patch.object(fx_config, "do_not_emit_stack_traces", True, create=True),
-            ):
-                self.program = torch.export.export(
-                    _Root(self._stand_ins, self._call),
-                    examples,
-                    dynamic_shapes=(symbols,) if varying else None,
-                    strict=False,
-                )
+            with pytorch.compiling(), _unseeded(), torch.no_grad(), recorder.recording():
+                results, build = self._call(fakes)
         except FuserError:
             raise
         except Exception as error:
             raise self._explained(error) from error
+        self.weights: dict[str, Tensor] = {}
+        nodes: dict[Slot, Weight] = {}
+        for real, fake in self._fakes.fakes.values():
+            name = self.state.names.get(id(real)) or "tensor"
+            name = f"{name}#{len(nodes)}" if name in self.weights else name
+            self.weights[name], nodes[first[id(fake)]] = real, ops.weight_like(name, real)
+        outputs = list(map(recorder.slot, results))
+        self.trace = Trace(recorder.ops, arguments, nodes, outputs, device, build)
 
-    def _call(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def _call(self, tensors: list[Tensor]) -> tuple[list[Tensor], Any]:
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(x, Tensor) else _copied(x) for x in self._leaves]
         args, kwargs = arguments = pytree.tree_unflatten(leaves, self._spec)
-        before = _snapshot(arguments)
-        slots = TensorSlots(self._root)
-        assignments = Assignments(self._root, self._stand_ins.any_changed)
-        with (
-            assignments.undone(),
-            unseeded(),
-            fx.traceback.preserve_node_meta(),
-            self._stand_ins,
-            Collectives(self.device).traced() as token,
-        ):
-            results, self.build_result = dismantle(self._model(*args, **kwargs))
-            self._stand_ins.scalar_indices.require_unchanged()
-            results = self._stand_ins.seen(results)
-            results = slots.write_back(results, self._stand_ins.used_as, self.state.names)
+        before, root = _snapshot(arguments), nn.ModuleList(self.state.roots.values())
+        slots, fakes = TensorSlots(root), self._fakes.fakes
+        assignments = Assignments(root, lambda: any(f._version for _, f in fakes.values()))
+        with assignments.undone(), self._fakes, Collectives(self._device).traced() as token:
+            results, build = dismantle(self._model(*args, **kwargs))
+            self._fakes.scalar_indices.require_unchanged()
+            results = self._fakes.faked(results)
+            results = slots.write_back(
+                results, lambda t: fakes.get(id(t), (None, None))[1], self.state.names
+            )
             self.new_attributes = assignments.attributes()
         if _snapshot(arguments) != before:
             raise FuserError(
                 "the model changes which tensors an argument holds, or the shape of an argument",
                 remedy="Return the new tensors instead, or change only the old ones' values.",
             )
-        return (*results, *token)
+        return [*results, *token], build
+
+    def _place(self) -> str:
+        """The running module's path, read off the stack: a hook would act on every thread."""
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if frame.f_code is fx.Interpreter.run_node.__code__:
+                stack = frame.f_locals["n"].meta.get("nn_module_stack", {})
+                return ["", *(path for path, _ in stack.values())][-1]
+            is_module = frame.f_code is pytorch.MODULE_CALL
+            if is_module and (path := self.state.names.get(id(frame.f_locals["self"]))):
+                return path
+            frame = frame.f_back
+        return ""
 
     def _explained(self, error: Exception) -> FuserError:
         path = line = ""
@@ -138,7 +127,7 @@ class Trace:
             if not frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
                 line = f"{frame.f_code.co_filename}:{number}"
         place = f"{path} ({line})" if path and line else path or line
-        if _is_data_dependent(error):
+        if pytorch.is_data_dependent(error):
             return FuserError(
                 "the model's control flow or shapes depend on the values in a tensor",
                 place=place,
@@ -152,19 +141,6 @@ class Trace:
             remedy=f"Check that PyTorch runs it on these arguments. If so, use {_BACKEND}, which "
             "compiles the parts around this step.",
         )
-
-
-class _Root(nn.Module):
-    """It owns none of the model's modules: export would swap their weights under other threads."""
-
-    def __init__(self, stand_ins: StandIns, call: Callable[..., tuple[Tensor, ...]]) -> None:
-        super().__init__()
-        self.stand_ins, self.call = stand_ins, call
-        self._buffers.update(stand_ins.buffers)
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        self.stand_ins.adopt(self._buffers)
-        return self.call(tensors)
 
 
 def _input_names(args: tuple, kwargs: dict[str, Any]) -> list[str]:
@@ -193,10 +169,8 @@ def _copied(argument: Any) -> Any:
     return build([])
 
 
-def _is_data_dependent(error: Exception) -> bool:
-    from torch.fx.experimental import symbolic_shapes  # with SymPy, which files do not need
+def _unseeded() -> Any:
+    def refuse(*_: Any) -> None:
+        raise FuserError("the model seeds the random generator", remedy="Seed it before each call.")
 
-    guards = symbolic_shapes.GuardOnDataDependentSymNode
-    unbacked = symbolic_shapes.PendingUnbackedSymbolNotFound
-    fakes = DataDependentOutputException, DynamicOutputShapeException
-    return isinstance(error, (guards, unbacked, *fakes))
+    return pytorch.patched_in_this_thread(torch, "manual_seed", refuse)

@@ -1,46 +1,28 @@
-"""One trace for many sizes: export with symbols, and give them each call's values."""
+"""A symbolic trace: one trace for many sizes, which is imported with each call's values."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.export import ExportedProgram
-from torch.fx.node import map_aggregate
+from torch import Tensor
 
-from fuser.frontends.aten.exported import as_module
-from fuser.frontends.aten.importer import SYMBOLIC, traced_example
-from fuser.frontends.aten.recording import Recording
-from fuser.frontends.aten.tracing import Axis, Trace
+from fuser.compat.pytorch import FakeTensorMode, expression_of, fake_view, storage_id
+from fuser.frontends.aten.importer import SYMBOLIC
+from fuser.frontends.aten.trace import Trace
 from fuser.frontends.capture import Capture
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-class Resizable:
-    """A call traced with a symbol for each of the `varying` axes of its tensors."""
+class SymbolicTrace:
+    """A trace whose arguments' sizes are symbols, with all that it assumed about them."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._layouts = [_layout(tensor) for tensor in recording.arguments]
-        self._conditions = list(_conditions(recording.arguments))
-
-    @classmethod
-    @torch.inference_mode(False)
-    def traced(
-        cls,
-        model: Callable[..., Any] | ExportedProgram,
-        args: tuple,
-        kwargs: dict[str, Any],
-        varying: Set[Axis],
-    ) -> tuple["Resizable", dict[str, Tensor]]:
-        """It comes with the model's tensors, by name."""
-        model = as_module(model) if isinstance(model, ExportedProgram) else model
-        recording, weights = Recording.of(Trace(model, args, kwargs, varying))
-        return cls(recording), weights
+    def __init__(self, trace: Trace) -> None:
+        arguments = [slot.example for _, slot in trace.arguments]
+        self._trace, self._layouts = trace, list(map(_layout, arguments))
+        self._conditions = list(_conditions(arguments))
 
     @property
     def has_symbols(self) -> bool:
@@ -55,13 +37,12 @@ class Resizable:
         pairs = [
             p for both in zip(self._layouts, given, strict=True) for p in zip(*both, strict=True)
         ]
-        # Not `expr`, in which tracing has replaced each symbol by any that it found equal.
-        sizes = _Sizes({n.node._expr: value for n, value in pairs if isinstance(n, torch.SymInt)})
+        sizes = _Sizes({expression_of(n): v for n, v in pairs if isinstance(n, torch.SymInt)})
         if any(sizes.concrete(traced) != value for traced, value in pairs):
             return None
         if not all(sizes.evaluated(condition) is sympy.true for condition in self._conditions):
             return None
-        return self._recording.imported(weights, sizes.example_of)
+        return self._trace.imported(weights, sizes.concrete)
 
 
 class _Sizes:
@@ -73,26 +54,18 @@ class _Sizes:
         self._fake_mode = FakeTensorMode()
         self._storages: dict[int, torch.UntypedStorage] = {}
 
-    def example_of(self, node: fx.Node) -> Any:
-        return map_aggregate(traced_example(node), self.concrete)
-
     def concrete(self, traced: Any) -> Any:
         """What depends on the values in a tensor stays symbolic."""
         if isinstance(traced, SYMBOLIC):
-            value = self.evaluated(traced.node._expr)
+            value = self.evaluated(expression_of(traced))
             return traced if value.free_symbols else _NUMBERS[type(traced)](value)
-        if not isinstance(traced, FakeTensor) or traced.layout != torch.strided:
+        if not isinstance(traced, Tensor) or traced.layout != torch.strided:
             return traced
         *numbers, offset = map(self.concrete, _layout(traced))
         # Views are known by their storage, which grows to hold each of them.
-        storage = self._storages.setdefault(
-            traced.untyped_storage()._cdata, torch.UntypedStorage(0, device="meta")
-        )
-        tensor = torch.empty(0, dtype=traced.dtype, device="meta")
-        tensor.set_(storage, offset, numbers[: traced.ndim], numbers[traced.ndim :])
-        torch._C._set_conj(tensor, traced.is_conj())
-        torch._C._set_neg(tensor, traced.is_neg())
-        return FakeTensor(self._fake_mode, tensor, traced.device)
+        empty = torch.UntypedStorage(0, device="meta")
+        storage, rank = self._storages.setdefault(storage_id(traced), empty), traced.ndim
+        return fake_view(self._fake_mode, traced, storage, offset, numbers[:rank], numbers[rank:])
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -106,7 +79,7 @@ def _conditions(arguments: Sequence[Any]) -> Iterator[sympy.Basic]:
     yield from (check.expr for check in symbols.deferred_runtime_asserts.get(None, ()))
     for number in (n for tensor in arguments for n in _layout(tensor)):
         if isinstance(number, torch.SymInt):
-            symbol = number.node._expr
+            symbol = expression_of(number)
             yield sympy.Eq(symbol, number.node.expr, evaluate=False)
             if bounds := symbols.var_to_range.get(symbol):
                 yield sympy.Le(bounds.lower, symbol, evaluate=False)

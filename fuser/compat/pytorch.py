@@ -1,0 +1,114 @@
+"""The private parts of PyTorch that tracing and guards use."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_C: Any = torch._C
+MODULE_CALL = nn.Module._call_impl.__code__
+below_autograd, has_kernel = _C._AutoDispatchBelowAutograd, _C._dispatch_has_kernel_for_dispatch_key
+with_function_modes, fp32_precision = _C._EnableTorchFunction, _C._get_fp32_precision_getter
+is_any_autocast_enabled, shares_storage = _C._is_any_autocast_enabled, _C._is_alias_of
+is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with _disable_current_modes(), _C.DisableTorchFunction():
+        yield
+
+
+def overrides_ops(kind: Any) -> bool:
+    """Whether a tensor class takes part in the calls on its instances. `Parameter` does not."""
+    is_silent = kind is Tensor or kind.__torch_function__ is _C._disabled_torch_function_impl
+    return not is_silent or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def patched_in_this_thread(owner: Any, name: str, new: Any) -> AbstractContextManager[Any]:
+    """Replaces a function or a method. Other threads go on calling the usual one."""
+    usual, thread = getattr(owner, name), threading.get_ident()
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        return (new if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    return mock.patch.object(owner, name, chosen)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Tells libraries that they are being exported, so that they do not read tensors' values."""
+    from torch._dynamo.convert_frame import compile_lock  # slow, and files need no tracing
+
+    flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
+    with compile_lock, mock.patch.multiple(torch.compiler, **flags):
+        yield
+
+
+def without_fake_tensor_logs() -> AbstractContextManager[Any]:
+    """A fake op that fails logs its traceback, as well as raising."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    return patched_in_this_thread(log, "handle", lambda _: None)
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """A fake mode in which sizes and tensors' values may be symbols."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # with SymPy, which files need not
+
+    symbols = ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True)
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols)
+
+
+def symbolic_layout(mode: FakeTensorMode, like: Tensor, axes: Collection[int]) -> tuple[Any, Any]:
+    """The shape and strides of `like`, with a new symbol for the size of each of `axes`."""
+    from torch._dynamo.source import LocalSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+    assert mode.shape_env
+    kinds = [DimDynamic.DYNAMIC if a in axes else DimDynamic.STATIC for a in range(like.ndim)]
+    return mode.shape_env.create_symbolic_sizes_strides_storage_offset(
+        torch.empty_strided(like.shape, like.stride(), device="meta"),
+        LocalSource(f"x{len(mode.shape_env.var_to_range)}"),
+        symbolic_context=StatelessSymbolicContext(dynamic_sizes=kinds),
+    )[:2]
+
+
+def expression_of(number: Any) -> Any:
+    """A symbolic number in its own symbols, which `expr` replaces by any that were found equal."""
+    return number.node._expr
+
+
+def fake_view(mode: FakeTensorMode, like: Tensor, storage: Any, *layout: Any) -> Tensor:
+    """A fake tensor of the type of `like`, at an offset, shape and strides in a meta storage."""
+    tensor = torch.empty(0, dtype=like.dtype, device="meta").set_(storage, *layout)
+    _C._set_conj(tensor, like.is_conj())
+    _C._set_neg(tensor, like.is_neg())
+    return FakeTensor(mode, tensor, like.device)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_data_dependent(error: BaseException) -> bool:
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    fakes = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+    return isinstance(error, (GuardOnDataDependentSymNode, *fakes))
+
+
+def composite_of(op: OpOverload) -> Callable[..., Any] | None:
+    """The op's definition in other ops, if that is how PyTorch runs it."""
+    return op.decompose if op._can_decompose() else None
