@@ -21,6 +21,7 @@ MODULE_CALL = nn.Module._call_impl.__code__
 below_autograd, has_kernel = _C._AutoDispatchBelowAutograd, _C._dispatch_has_kernel_for_dispatch_key
 with_function_modes, fp32_precision = _C._EnableTorchFunction, _C._get_fp32_precision_getter
 is_any_autocast_enabled, shares_storage = _C._is_any_autocast_enabled, _C._is_alias_of
+tensor_of_symbols = torch._refs.tensor
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 
 
@@ -46,20 +47,35 @@ def patched_in_this_thread(owner: Any, name: str, new: Any) -> AbstractContextMa
     return mock.patch.object(owner, name, chosen)
 
 
+def _tracing_lock() -> AbstractContextManager[object]:
+    """Patches must be undone in order, and Dynamo makes its own under this lock."""
+    from torch._dynamo.convert_frame import compile_lock  # slow, and files need no tracing
+
+    return compile_lock
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     """Tells libraries that they are being exported, so that they do not read tensors' values."""
-    from torch._dynamo.convert_frame import compile_lock  # slow, and files need no tracing
-
     flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
-    with compile_lock, mock.patch.multiple(torch.compiler, **flags):
+    with _tracing_lock(), mock.patch.multiple(torch.compiler, **flags):
         yield
 
 
-def without_fake_tensor_logs() -> AbstractContextManager[Any]:
-    """A fake op that fails logs its traceback, as well as raising."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    return patched_in_this_thread(log, "handle", lambda _: None)
+@contextmanager
+def fake_results_through(correct: Callable[..., Any]) -> Iterator[None]:
+    """Passes each fake op's result to `correct`, and silences the log of one that fails."""
+    usual, log = FakeTensorMode.dispatch, logging.getLogger("torch._subclasses.fake_tensor")
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return correct(usual(mode, op, types, args, kwargs), op, args, kwargs)
+
+    with (
+        _tracing_lock(),
+        patched_in_this_thread(FakeTensorMode, "dispatch", dispatch),
+        patched_in_this_thread(log, "handle", lambda _: None),
+    ):
+        yield
 
 
 def new_fake_mode() -> FakeTensorMode:

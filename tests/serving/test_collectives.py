@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fuser
-from fuser.compat import pytorch
 from examples.tensor_parallel import ParallelMlp
 from fuser.backend import plans
+from fuser.compat import pytorch
 from tests.serving.ranks import SIZE
 
 PROGRAMS = {}

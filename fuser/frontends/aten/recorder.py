@@ -1,7 +1,7 @@
 """The recorder: a dispatch mode that lists the ATen calls that Python makes on fake tensors."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.overrides import enable_reentrant_dispatch
 from fuser.compat import pytorch
 from fuser.compat.pytorch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode
 from fuser.frontends.aten.table import lowering_of
+from fuser.frontends.aten.table.metadata import as_in_eager
 from fuser.frontends.fallbacks import ambient_autocast, autocasting, leaves
 
 _aten = torch.ops.aten
@@ -65,7 +66,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with pytorch.without_fake_tensor_logs(), self.fake_mode, pytorch.below_autograd(), self:
+        with eager_metadata(), self.fake_mode, pytorch.below_autograd(), self:
             yield
 
     def slot(self, fake: Tensor) -> Slot:
@@ -118,6 +119,11 @@ class Recorder(TorchDispatchMode):
             tensors = leaves([args, op.decompose(*args, **kwargs)])
         floats = {x.dtype for x in tensors if isinstance(x, Tensor) and x.is_floating_point()}
         return None if lowering_of(op) and len(floats) <= 1 else state
+
+
+def eager_metadata() -> AbstractContextManager[None]:
+    """Gives fake results eager's types and strides, where PyTorch's own rules do not."""
+    return pytorch.fake_results_through(as_in_eager)
 
 
 def fake_like(mode: FakeTensorMode, like: Tensor, *layout: Any, device: Any = None) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from fuser.compat.pytorch import FakeTensorMode, OpOverload, without_fake_tensor_logs
+from fuser.compat.pytorch import FakeTensorMode, OpOverload
 from fuser.frontends.aten.calls import Call
 from fuser.frontends.aten.importer import Importer, decompositions
 from fuser.frontends.aten.memory import Value
+from fuser.frontends.aten.recorder import eager_metadata
 from fuser.frontends.aten.table import Lowered, lower, lowering_of, named_arguments
 from fuser.frontends.fallbacks import leaves
 from fuser.frontends.oplib import Unsupported
@@ -36,7 +37,7 @@ def lower_call(op: OpOverload, arguments: Sequence[Any]) -> Lowered:
     def as_value(x: Any) -> Any:
         return Value(x, torch.empty(x.shape, dtype=x.dtype)) if isinstance(x, Node) else x
 
-    with without_fake_tensor_logs():
+    with eager_metadata():
         with fake_mode:
             call = Call(op, {k: map_aggregate(v, as_value) for k, v in named.items()})
             examples = call.as_function(op)(*(value.example for value in call.operands))

@@ -14,6 +14,7 @@ from fuser.frontends.aten.memory import Layout
 from fuser.frontends.aten.recorder import fake_like
 from fuser.frontends.aten.scalar_indices import ScalarIndices
 from fuser.frontends.aten.scales import Scales
+from fuser.frontends.fallbacks import leaves
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -52,6 +53,8 @@ class Substitution(TorchFunctionMode):
         args, kwargs = self.faked(args), self.faked(kwargs or {})
         if scale is not None:
             return (args[0].to(scale.dtype) * self.fake_of(scale)).to(args[0].dtype)
+        if func is torch.tensor and any(isinstance(x, torch.SymInt) for x in leaves(args)):
+            func = pytorch.tensor_of_symbols
         if func == _SET_DATA:
             return _require_same_memory(*args)
         if func is Tensor.data_ptr:

@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 import fuser
-from fuser.frontends.aten.isolation import isolated, quiet
+from fuser.frontends.aten.recorder import eager_metadata
 from tests.frontends.aten.opinfo import op_db, samples
 
 COMPILERS = {"compile": fuser.compile, "backend": lambda f: torch.compile(f, backend="fuser")}
@@ -113,7 +113,7 @@ def test_no_other_op_has_fake_results_unlike_its_real_ones():
             try:
                 real = metadata(function(*map(torch.clone, tensors)))
                 fakes = [mode.from_tensor(t.clone()) for t in tensors]
-                with isolated(), quiet(), mode:
+                with eager_metadata(), mode:
                     fake = metadata(function(*fakes))
             except Exception:
                 continue
