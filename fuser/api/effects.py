@@ -12,6 +12,10 @@ from fuser.errors import FuserError
 from fuser.runtime.binding import memory_of
 
 
+class OverlapError(FuserError):
+    """The refusal to change memory that two tensors share. Nothing has been changed."""
+
+
 class Changes:
     """The new values of a call's arguments and weights, each by its position or its name."""
 
@@ -82,10 +86,14 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:
-        raise FuserError(
-            "fuser is for inference, and its results have no gradients",
-            remedy="Train with the module itself, or detach the result.",
-        )
+        refuse_backward()
+
+
+def refuse_backward() -> None:
+    raise FuserError(
+        "fuser is for inference, and its results have no gradients",
+        remedy="Train with the module itself, or detach the result.",
+    )
 
 
 def _storage(tensor: Tensor) -> int:
@@ -102,7 +110,7 @@ def _named(key: int | str) -> str:
 
 
 def _refusal(key: int | str, why: str) -> FuserError:
-    return FuserError(
+    return OverlapError(
         f"the call changes this tensor in place, but {why}",
         place=_named(key),
         remedy="Use a clone of it.",

@@ -36,9 +36,9 @@ class Source(ABC):
     def capture(self, call: Call | None) -> Capture:
         """With no call, for the inputs that the source itself declares."""
 
-    @abstractmethod
     def usual_call(self) -> Call:
         """The call to make if none is given."""
+        return (), {}
 
     def declared_call(self) -> Call | None:
         """A call to compile for, if the source says what it takes."""

@@ -18,11 +18,16 @@ _guards = torch._C._dynamo.guards
 _SEPARATOR = (object(),)
 
 
+class Unguarded(tuple):
+    """A state that cannot change, so that a `Watch` of it checks nothing."""
+
+
 class Watch:
     """The state of a model at one moment. Each loop of `holds` runs in C."""
 
     def __init__(self, model: Any) -> None:
-        walk = Walk(model)
+        self._is_fixed = isinstance(model, Unguarded)
+        walk = Walk(tuple(model) if self._is_fixed else model)
         self.description: Hashable = walk.description
         self.tensors, self.paths = walk.tensors, walk.paths
         self._empty_tables = [table for table in walk.tables if not table]
@@ -42,6 +47,8 @@ class Watch:
         self._guard = self._new_guard()
 
     def holds(self) -> bool:
+        if self._is_fixed:
+            return True
         objects = self._objects()
         return (
             list(map(_guards.dict_version, self._tables)) == self._versions

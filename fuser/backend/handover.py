@@ -10,90 +10,124 @@ from contextvars import ContextVar
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, nn
 
+from fuser.api.effects import refuse_backward
 from fuser.api.options import Options
-from fuser.backend.inputs import Inputs
-from fuser.backend.program import program_of
-from fuser.backend.survey import Survey
+from fuser.api.snapshot import Snapshot
+from fuser.backend.partitioner import compile_graph
+from fuser.backend.runner import Session
+from fuser.backend.source import PartitionTrace
 from fuser.compat import dynamo
 from fuser.errors import FuserError
+from fuser.frontends.aten.state import ModelState
 from fuser.frontends.aten.structure import dismantle
 
 _log = logging.getLogger("fuser")
 # Models of one class share Dynamo's graphs, and each graph asks here whose call it is serving.
-_active: ContextVar["HandOver"] = ContextVar("hand_over")
+_active: ContextVar[Any] = ContextVar("hand_over", default=None)
+# Past its own recompile limit, a user's `torch.compile` runs any backend's graphs.
+_OUTSIDE = Session(Options("quick", freeze=False, precision=None))
+_backend = functools.partial(compile_graph, session=lambda: _active.get() or _OUTSIDE)
 
 
-class HandOver:
+class HandOver(Session):
     """A model that runs through Dynamo and the backend, with the promises of `fuser.compile`."""
 
-    def __init__(self, model: Any, options: Options) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: Any, options: Options, snapshot: Snapshot | None = None) -> None:
+        super().__init__(options)
+        self._model, self._snapshot = model, snapshot or Snapshot(of_file=False)
         self._entry = _entry(getattr(model, "__qualname__", type(model).__qualname__))
-        self._compiles: Counter[CodeType] = Counter()
-        self._programs: dict[fx.GraphModule, Callable[..., Any]] = {}
+        self.compiles = Counter[tuple[CodeType, int]]()
+        # Under `freeze`: each frozen weight's path, and its version when this call began.
+        self._paths: dict[Tensor, str] = {}
+        self._versions: dict[Tensor, int] = {}
 
     def __call__(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.options.freeze:
+            self._paths = self._paths or self._weights()
+            counted = (x for x, path in self._paths.items() if path and not x.is_inference())
+            self._versions = {weight: weight._version for weight in counted}
         token, first_node = _active.set(self), dynamo.next_autograd_node()
         try:
             result = self._entry(self._model, args, kwargs)
         except FuserError:
             raise
         except Exception as error:
-            raise _with_place(error, self._model) from error
+            raise self._with_place(error) from error
         finally:
             _active.reset(token)
+            self._thaw_changed()
         if dynamo.next_autograd_node() != first_node:
             _refuse_backward((result, args, kwargs), first_node)
         return result
 
     def refresh(self) -> None:
         """Renews the snapshot that `freeze=True` took."""
-        if self._options.freeze:
-            self._programs.clear()
+        if self.options.freeze:
+            self._unbind()
+            self._snapshot.clear()
+            self._paths = self._weights()
+            for weight in self._paths:
+                self.frozen(weight)
+
+    def run(self, trace: PartitionTrace, inputs: Sequence[Any]) -> Any:
+        self._thaw_changed()
+        return super().run(trace, inputs)
+
+    def frozen(self, weight: Tensor) -> Tensor | None:
+        """A new parameter inherits the old one's copy. A new buffer may be a call's own work."""
+        is_new = isinstance(weight, nn.Parameter) and weight not in self._paths
+        path = (self._weights() if is_new else self._paths).get(weight)
+        return self._snapshot.of(path, weight, weight.device) if path else None
+
+    def _weights(self) -> dict[Tensor, str]:
+        """Those that can be frozen: an inference tensor keeps no count of its changes."""
+        state = ModelState(self._model, ())
+        tensors = (x for x in state.tensors if isinstance(x, nn.Parameter) or not x.is_inference())
+        return {tensor: state.names[id(tensor)] for tensor in tensors}
+
+    def _thaw_changed(self) -> None:
+        """What the call itself changes stays live, as in one plan."""
+        if changed := [x for x, version in self._versions.items() if x._version != version]:
+            self._paths |= dict.fromkeys(changed, "")
+            self._versions = {x: x._version for x in self._versions if self._paths[x]}
+            self._unbind()
+
+    def _unbind(self) -> None:
+        for runner in list(self.runners.values()):
+            runner.bindings.clear()
+
+    def _with_place(self, error: Exception) -> FuserError:
+        owner, path, line = getattr(self._model, "__self__", self._model), "", ""
+        paths = {id(m): p for p, m in owner.named_modules()} if isinstance(owner, nn.Module) else {}
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            path = paths.get(id(frame.f_locals.get("self")), path)
+            if not frame.f_globals.get("__name__", "torch.").startswith(("torch.", "fuser.")):
+                line = f"{frame.f_code.co_filename}:{number}"
+        return FuserError(
+            f"{type(error).__name__}: {error}",
+            place=f"{path} ({line})" if path and line else path or line or type(owner).__name__,
+            remedy="Check that PyTorch runs the model on these arguments.",
+        )
 
 
 @functools.cache
 def _entry(name: str) -> Callable[..., Any]:
     """Dynamo keeps its graphs, and the sizes that it has seen to vary, by code and its name."""
-
-    def call(model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return model(*args, **kwargs)
-
-    function = FunctionType(call.__code__.replace(co_name=name), globals())
-    return dynamo.compile_strictly(function, _backend, _admits, _note_failure)
+    code = (lambda model, args, kwargs: model(*args, **kwargs)).__code__
+    function = FunctionType(code.replace(co_name=name, co_qualname=name), globals())
+    return dynamo.compile_strictly(function, _backend, _admits)
 
 
-def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-    inputs = Inputs.of(module)
-
-    def run(*arguments: Any) -> Any:
-        programs, options = _active.get()._programs, _active.get()._options
-        if module not in programs:
-            programs[module] = program_of(Survey(module, inputs, arguments), options)
-        return programs[module](*arguments)
-
-    return run
-
-
-def _admits(code: CodeType, limit: int) -> bool:
-    """Applies Dynamo's recompile limit to each compiled model on its own."""
-    compiles = _active.get()._compiles
-    compiles[code] += 1
-    if compiles[code] == limit + 1:
-        _log.warning(
-            "%s has reached torch._dynamo.config.recompile_limit (%d), so calls that would compile "
-            "it again run it in eager. TORCH_LOGS=recompiles shows what keeps changing.",
-            code.co_name,
-            limit,
-        )
-    return compiles[code] <= limit
-
-
-def _note_failure(code: CodeType, error: Exception) -> None:
-    summary = str(error).strip().partition("\n")[0]
-    _log.warning("%s runs in eager, as Dynamo could not trace it: %s", code.co_name, summary)
+def _admits(code: CodeType, owner: Any) -> bool:
+    """Applies Dynamo's recompile limit to each module of each compiled model on its own."""
+    compiles, limit = _active.get().compiles, dynamo.config.recompile_limit
+    compiles[key := (code, isinstance(owner, nn.Module) and id(owner))] += 1
+    if compiles[key] == limit + 1:
+        message = "%s has reached Dynamo's recompile_limit (%d), so new cases of it run in eager"
+        _log.warning(f"{message}. TORCH_LOGS=recompiles shows why.", code.co_qualname, limit)
+    return compiles[key] <= limit
 
 
 def _refuse_backward(values: Any, first_node: int) -> None:
@@ -101,28 +135,4 @@ def _refuse_backward(values: Any, first_node: int) -> None:
     with contextlib.suppress(FuserError):  # an object that refers to itself: gradients stay right
         for tensor in dismantle(values)[0]:
             if (node := tensor.grad_fn) and dynamo.number_of(node) >= first_node:
-                node.register_prehook(_raise_unless_in_a_model)
-
-
-def _raise_unless_in_a_model(_: object) -> None:
-    if _active.get(None) is None:
-        raise FuserError(
-            "fuser is for inference, and its results have no gradients",
-            remedy="Train with the module itself, or detach the result.",
-        )
-
-
-def _with_place(error: Exception, model: Any) -> FuserError:
-    owner = getattr(model, "__self__", model)
-    paths = {id(m): p for p, m in owner.named_modules()} if isinstance(owner, nn.Module) else {}
-    path = line = ""
-    for frame, number in traceback.walk_tb(error.__traceback__):
-        path = paths.get(id(frame.f_locals.get("self")), path)
-        if not frame.f_globals.get("__name__", "torch.").startswith(("torch.", "fuser.")):
-            line = f"{frame.f_code.co_filename}:{number}"
-    summary = str(error).strip().partition("\n")[0]
-    return FuserError(
-        f"{type(error).__name__}: {summary}",
-        place=f"{path} ({line})" if path and line else path or line or type(owner).__name__,
-        remedy="Check that PyTorch runs the model on these arguments.",
-    )
+                node.register_prehook(lambda _: None if _active.get() else refuse_backward())

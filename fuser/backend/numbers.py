@@ -1,16 +1,18 @@
-"""How Python numbers that vary get into a plan without costing a compile for each value."""
+"""A rewrite that gets varying Python numbers into a plan without a compile for each value."""
 
-import operator
-from collections.abc import Callable, Container
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._prims_common import get_computation_dtype
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fuser.backend.steps import Kind, Step
+from fuser.backend.nodes import example, function_of, name_of
+from fuser.compat.pytorch import FakeTensor, pytree
 from fuser.frontends.aten.structure import tensors_in
 
+_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = (
     *("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "remainder", "pow"),
@@ -24,97 +26,69 @@ _IN_PLACE = {
 }
 
 
-def as_size(number: Any, device: torch.device) -> Any:
-    """Calls that differ only in the sizes of their tensors share a capture and its binaries."""
-    is_size = type(number) is int and 0 <= number < 1 << 31
-    return torch.empty((number, 0), device=device) if is_size else number
+def examples_in(nodes: Iterable[fx.Node]) -> list[Any]:
+    leaves = pytree.tree_leaves(list(map(example, nodes)))
+    return [leaf for leaf in leaves if isinstance(leaf, (Tensor, *_NUMBERS))]
 
 
-def from_size(value: Any) -> Any:
-    return value.size(0) if isinstance(value, Tensor) else value
+def varying_numbers(graph: fx.Graph) -> set[fx.Node]:
+    """Those that do not follow from the sizes of the graph's inputs."""
+    sizes = free_symbols(tensors_in(examples_in(graph.find_nodes(op="placeholder"))))
+    numbers = (node for node in graph.nodes if type(example(node)) in _NUMBERS)
+    return {node for node in numbers if free_symbols(example(node)) - sizes}
 
 
-def with_numbers_in_tensors(
-    run: list[Step], sizes: Container[Step], device: torch.device
-) -> list[Step]:
-    """The same run, but that its arithmetic reads varying numbers out of a vector.
+def put_numbers_in_tensors(graph: fx.Graph) -> None:
+    """Makes arithmetic read each varying number from a 0-d tensor."""
 
-    A tensor that is made from such numbers alone, as by `arange`, becomes an input.
-    """
-    later = set(run)  # what is not known before the run starts
-    varying = {x for s in run for x in s.operands if not (x.is_tensor or x in later or x in sizes)}
-    vectors = {
-        dtype: Step("numbers", torch.empty(0), Kind.EAGER, _as_vector, [dtype, device])
-        for dtype in (torch.float64, torch.int64)
-    }
-    kept: list[Step] = []
-    for step in run:
-        numbers = [x for x in step.operands if x in varying]
-        is_known = later.isdisjoint(step.operands)
-        if step.kind is Kind.FREE and is_known and not tensors_in(step.example):
-            later.remove(step)
-            varying.update([step] if numbers else [])
-        elif step.kind is Kind.FUSED and numbers:
-            if is_known and step.is_tensor and not any(x.is_tensor for x in step.operands):
-                continue
-            if all(map(_vector_type, numbers)) and (function := _on_tensors(step)):
-                elements = {x: _element(vectors[_vector_type(x)], x, step) for x in numbers}  # type: ignore[index]
-                kept += elements.values()
-                step.become(function, elements)
-        kept.append(step)
-    return kept
+    @functools.cache
+    def tensor_of(number: fx.Node, device: torch.device) -> fx.Node:
+        options = {"dtype": _NUMBERS[type(example(number))], "device": device}
+        node = graph.call_function(torch.full, ((), number), options)
+        with example(reader).fake_mode:
+            node.meta["example_value"] = torch.empty((), **options)
+        return node
+
+    varying = varying_numbers(graph)
+    for reader in graph.nodes:
+        numbers = [node for node in reader.all_input_nodes if node in varying]
+        if numbers and (function := _on_tensors(reader)):
+            with graph.inserting_before(reader):
+                for number in numbers:
+                    reader.replace_input_with(number, tensor_of(number, example(reader).device))
+            reader.op, reader.target = "call_function", function
 
 
-def _element(vector: Step, number: Step, reader: Step) -> Step:
-    args = vector, len(vector.args) - 2
-    vector.args.append(number)
-    return Step("number", torch.empty(()), Kind.FREE, operator.getitem, args, modes=reader.modes)
-
-
-def _as_vector(dtype: torch.dtype, device: torch.device, *numbers: float) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
-
-
-def _vector_type(number: Step) -> torch.dtype | None:
-    if isinstance(number.example, float | torch.SymFloat):
-        return torch.float64
-    return torch.int64 if type(number.example) in (int, torch.SymInt) else None
-
-
-def _on_tensors(step: Step) -> Callable[..., Tensor] | None:
-    """The step's function for 0-d tensors in place of its numbers, if it has such a form."""
-    function, name = step.function, step.name
-    known = name in _COMPARISONS or name in _ARITHMETIC or name in _IN_PLACE
-    if not known or not step.is_tensor or step.kwargs.keys() - {"min", "max", "value", "other"}:
+def _on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
+    """The node's function for 0-d tensors in place of its numbers, if it has such a form."""
+    name, result = name_of(node), example(node)
+    is_known = name in _COMPARISONS or name in _ARITHMETIC or name in _IN_PLACE
+    if not is_known or type(result) is not FakeTensor:
         return None
-    assert function
-    result = step.example.dtype
+    wide = result.dtype
     if name in _COMPARISONS:
-        examples = (
-            x.example if isinstance(x, Step) else x for x in (*step.args, *step.kwargs.values())
-        )
-        wide = torch.result_type(*map(_stand_in, examples))
-    else:
-        wide = get_computation_dtype(result)
-    if wide.is_complex or wide == torch.bool:
+        operands = fx.map_arg((*node.args, *node.kwargs.values()), example)
+        wide = torch.result_type(*map(_without_symbols, operands))
+    elif wide.is_floating_point and wide.itemsize < 4:
+        wide = torch.float32
+    if wide.is_complex or wide == torch.bool or {*node.kwargs} - {"min", "max", "value", "other"}:
         return None
-    device, in_place = step.example.device, _IN_PLACE.get(name)
+    function = _IN_PLACE.get(name) or function_of(node)
 
     def widened(x: Any) -> Any:
         if isinstance(x, Tensor):
             return x if x.dtype == torch.bool else x.to(wide)
-        return x if x is None else torch.full((), x, dtype=wide, device=device)
+        return x if x is None else torch.full((), x, dtype=wide, device=result.device)
 
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        compute = in_place or function
-        value = compute(*map(widened, args), **{k: widened(x) for k, x in kwargs.items()})
-        return args[0].copy_(value) if in_place else value.to(result)
+    def on_tensors(*args: Any, **kwargs: Any) -> Tensor:
+        value = function(*map(widened, args), **{k: widened(x) for k, x in kwargs.items()})
+        return args[0].copy_(value) if name in _IN_PLACE else value.to(result.dtype)
 
-    return call
+    return on_tensors
 
 
-def _stand_in(example: Any) -> Any:
-    """A value that promotes as the example does, and that has no symbols."""
-    if isinstance(example, Tensor):
-        return torch.empty([1] * example.ndim, dtype=example.dtype, device="meta")
-    return 0.0 if isinstance(example, float | torch.SymFloat) else 0
+def _without_symbols(value: Any) -> Any:
+    """A value that promotes as this one does."""
+    if isinstance(value, Tensor):
+        return torch.empty([1] * value.ndim, dtype=value.dtype, device="meta")
+    return 0.0 if isinstance(value, float | torch.SymFloat) else 0

@@ -4,12 +4,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from torch import nn
-
 from fuser.api.options import Options
-from fuser.api.sources import Source
 from fuser.errors import FuserError
-from fuser.frontends.capture import Capture
 
 # Every plan is replayed as a CUDA graph, so a mode only says how hard to tune.
 _TUNING = {
@@ -30,11 +26,6 @@ def options_of(mode: str, given: Mapping[str, Any]) -> Options:
                 remedy=f"Choose from {', '.join(map(repr, allowed))}.",
             )
     usual: dict[str, Any] = {"tune": _TUNING[mode], "freeze": False, "precision": None}
-    return _Options(**usual | dict(given))
-
-
-class _Options(Options):
-    def frozen(self, source: Source, capture: Capture) -> set[str]:
-        """Only parameters, since another graph may change a buffer that this one only reads."""
-        frozen = super().frozen(source, capture)
-        return {name for name in frozen if isinstance(capture.weights[name], nn.Parameter)}
+    if given.get("precision") == "fp8" and not given.get("freeze"):
+        raise FuserError('precision="fp8" needs frozen weights', remedy="Pass freeze=True.")
+    return Options(**usual | dict(given))

@@ -3,24 +3,35 @@
 import contextlib
 import functools
 import gc
+import logging
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import fx, nn
 from torch._C._dynamo.guards import dict_version
-from torch._dynamo import config, convert_frame, exc, symbolic_convert, variables
+from torch._dynamo import config, convert_frame, exc, symbolic_convert, trace_rules, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.types import ConvertFrameReturn
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator
+from torch._subclasses import FakeTensorMode
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.autograd import forward_ad
 from torch.nn.modules import module
 
+MODE_CHANGES = (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
 # Each thread numbers its autograd nodes in order.
 next_autograd_node = torch._C._autograd._get_sequence_nr
 number_of = operator.methodcaller("_sequence_nr")
 
+# Ops that only call a subgraph, with the position of its first operand.
+_REGIONS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
+_log = logging.getLogger("fuser")
 _STRICT_CONFIG = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
@@ -34,26 +45,58 @@ _STRICT_CONFIG = {
 _CODE_OF = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
-def compile_strictly(
-    function: Callable[..., Any],
-    backend: Callable[..., Any],
-    admits: Callable[[CodeType, int], bool],
-    on_failure: Callable[[CodeType, Exception], None],
-) -> Callable[..., Any]:
-    """`torch.compile`, but a frame runs in eager if it fails, or `admits(code, limit)` is false."""
+@contextlib.contextmanager
+def fake_mode() -> Iterator[FakeTensorMode]:
+    """A fake mode with the symbols of the frame being compiled. It adds to that frame's guards."""
+    symbols = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    with symbols.ignore_fresh_unbacked_symbols():
+        yield FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols)
 
-    class Convert(convert_frame.ConvertFrame):
-        def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
-            if admits(frame.f_code, config.recompile_limit):
+
+def is_static(node: fx.Node) -> bool:
+    """Whether a graph's input is a parameter, a buffer or the like, which seldom moves."""
+    is_marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    is_parameter = isinstance(node.meta.get("example_value"), nn.Parameter)
+    return node.op == "get_attr" or (node.op == "placeholder" and (is_marked or is_parameter))
+
+
+def unwraps_number(node: fx.Node) -> bool:
+    """Whether the node reads a Python number that Dynamo passes in a 0-d tensor."""
+    source = node.target == "item" and node.all_input_nodes[0].meta.get("grapharg")
+    return bool(source and source.pass_arg_as_tensor and not source.is_tensor)
+
+
+def use_plain_functions(node: Any) -> None:
+    """Respells a call that fake tensors cannot run, or that only wraps a subgraph."""
+    if node.target is torch._C._autograd._get_data_attr:
+        node.target, node.args = getattr, (*node.args, "data")
+    elif isinstance(node.target, HigherOrderOperator) and node.target.__name__ in _REGIONS:
+        body = node.graph.owning_module.get_submodule(node.args[0].target)
+        node.args, node.kwargs = node.args[_REGIONS[node.target.__name__] :], {}
+        node.target = lambda *operands: body.forward(*operands)
+
+
+def is_transforming() -> bool:
+    """Whether forward-mode AD or a `torch.func` transform is active."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def compile_strictly(function: Any, backend: Any, admits: Callable[[CodeType, Any], bool]) -> Any:
+    """`torch.compile`, but a frame runs in eager if it fails, or unless `admits(code, self)`."""
+
+    class Callback(convert_frame.CatchErrorsWrapper):
+        def __call__(self, frame: Any, *args: Any) -> ConvertFrameReturn:
+            if admits(frame.f_code, frame.f_locals.get("self")):
                 try:
-                    return _convert_strictly(super().__call__, frame, *args, **kwargs)
+                    return _convert_strictly(super().__call__, frame, *args)
                 except Exception as error:
-                    on_failure(frame.f_code, error)
+                    name, cause = frame.f_code.co_qualname, str(error).partition("\n")[0]
+                    _log.warning("%s runs in eager, as Dynamo failed on it: %s", name, cause)
             return ConvertFrameReturn(apply_to_code=False)
 
     context: Any = torch._dynamo.optimize(backend)
-    if callback := getattr(context, "callback", None):  # TORCHDYNAMO_DISABLE leaves none
-        callback._torchdynamo_orig_backend = Convert(backend, callback.hooks)
+    if usual := getattr(context, "callback", None):  # TORCHDYNAMO_DISABLE leaves none
+        usual.__class__ = Callback
     return context(function)
 
 
@@ -83,8 +126,8 @@ class _CodeGuard:
         return [(k, v) for k, v in items if callable(v) or hasattr(type(v), "__get__")]
 
 
-def _convert_strictly(convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Dynamo holds its compile lock here, so the patches reach no other compile."""
+def _convert_strictly(convert: Callable[..., Any], frame: Any, *args: Any) -> Any:
+    """Under Dynamo's compile lock, the patches reach no other compile."""
     functions: set[FunctionType] = set()
     classes: set[type] = set()
 
@@ -94,7 +137,11 @@ def _convert_strictly(convert: Callable[..., Any], *args: Any, **kwargs: Any) ->
         classes.add(owner if isinstance(owner, type) else type(owner))
         return original(tx, function, given, *rest, **more)
 
+    # After a graph break, Dynamo would leave PyTorch's own layers in eager.
+    is_layer = frame.f_globals.get("__package__") == "torch.nn.modules"
+    forced = frame.f_code if is_layer and "forward" in frame.f_code.co_name else None
     patches = [
+        (trace_rules, "check", lambda usual, x, *a, **k: x is not forced and usual(x, *a, **k)),
         (symbolic_convert.InliningInstructionTranslator, "build_inline_tracer", inline),
         # Globals of the standard library get no guards, and `os.getenv` reads one.
         (symbolic_convert, "is_stdlib", lambda original, each: each is not os and original(each)),
@@ -103,12 +150,11 @@ def _convert_strictly(convert: Callable[..., Any], *args: Any, **kwargs: Any) ->
         (variables.RandomVariable, "is_supported_random_obj", lambda *_: False),
         (variables.builder, "is_lru_cache_wrapped_function", _is_library_cache),
     ]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(config.patch(_STRICT_CONFIG))
+    with convert_frame.compile_lock, config.patch(_STRICT_CONFIG), contextlib.ExitStack() as stack:
         for owner, name, patch in patches:
             wrapper = _around(getattr(owner, name), patch)
             stack.enter_context(mock.patch.object(owner, name, wrapper))
-        result = convert(*args, **kwargs)
+        result = convert(frame, *args)
     if result.guarded_code:
         root = result.guarded_code.guard_manager.root
         root.add_lambda_guard(_CodeGuard(functions, classes), ["the code is unchanged"], None)

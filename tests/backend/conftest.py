@@ -1,9 +1,11 @@
+import logging
+
 import pytest
 import torch
 
 from fuser.api.bound import Bound
+from fuser.backend.propagation import Propagation
 from perf.workloads import tf32
-from tests.api.conftest import captures  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +56,20 @@ def bindings(monkeypatch):
 
     monkeypatch.setattr(Bound, "__init__", counted)
     return made
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that grows by one each time the backend traces a graph."""
+    made, run = [], Propagation.run
+    monkeypatch.setattr(Propagation, "run", lambda self: made.append(None) or run(self))
+    return made
+
+
+@pytest.fixture(autouse=True)
+def no_failure_is_hidden(caplog):
+    """PyTorch would run what the backend failed on, and every comparison would pass."""
+    yield
+    records = (record for record in caplog.get_records("call") if record.name == "fuser.backend")
+    failures = [record for record in records if record.levelno >= logging.WARNING]
+    assert not failures, "\n".join(map(caplog.handler.format, failures))

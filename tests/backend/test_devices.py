@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fuser.backend.piece import Piece
+from fuser.backend.partition import Partition
 from tests.backend.checking import check, compiled, tensors_of
 
 MIXED = {
@@ -29,16 +29,17 @@ def test_the_cpus_work_is_left_to_pytorch(name, runs):
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_a_gpus_piece_gives_nothing_to_the_cpu(name, monkeypatch, nothing_runs):
+def test_a_gpus_partition_gives_nothing_to_the_cpu(name, monkeypatch, nothing_runs):
     """That would make each call wait. Tensors are fake here, so PyTorch stands in for the plans."""
     given = []
 
-    def unfused(piece, inputs):
-        results = piece._function(inputs, False)
-        given.extend([*results, *(inputs[n] for n in piece._roles.written)])
+    def unfused(partition, inputs):
+        versions = {x: x._version for x in tensors_of(inputs)}
+        results = partition._in_pytorch(inputs)
+        given.extend([*results, *(x for x in versions if x._version != versions[x])])
         return results
 
-    monkeypatch.setattr(Piece, "_fused", unfused)
+    monkeypatch.setattr(Partition, "_fused", unfused)
     with FakeTensorMode(allow_non_fake_inputs=True):
         actual = compiled(MIXED[name], dynamic=True)(*arguments())
         expected = MIXED[name](*arguments())

@@ -116,7 +116,7 @@ def autocast_inside(x):
 GRADIENTS = {
     "function": lambda x: StraightThrough.apply(x * 2) * x,
     "view function": lambda x: Reversed.apply(x.sin()).exp(),
-    "checkpoint": lambda x: checkpoint(lambda y: F.dropout(y.sin()).exp(), x, use_reentrant=False),
+    "checkpoint": lambda x: checkpoint(lambda y: F.dropout(y.sin()), x, use_reentrant=False).exp(),
     "data": through_data,
     "mask": lambda x: x.sin()[x > 0].exp(),
     "fallback": lambda x: x.sin().sort().values.exp(),

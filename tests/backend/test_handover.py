@@ -109,6 +109,14 @@ def test_a_failure_names_the_module_and_the_line(nothing_runs):
     assert raised.value.place.startswith(f"layers.0 ({__file__}:")
 
 
+def test_hooks_fire_once(runs):
+    model, calls = network(), []
+    model.register_forward_hook(lambda *_: calls.append("own"))
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: calls.append(type(m))):
+        handed_over(model)(torch.ones(3, 4))
+    assert calls == [nn.Linear, nn.BatchNorm1d, nn.Sequential, Holder, "own"]
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_generate_steps_through_a_dynamic_cache(runs, caplog):
@@ -120,3 +128,52 @@ def test_generate_steps_through_a_dynamic_cache(runs, caplog):
     assert model.generate(**PADDED, **options, past_key_values=cache).equal(expected)
     assert cache.get_seq_length() == 16 and len(runs) >= 12
     assert not warned(caplog)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@torch.no_grad()
+def test_frozen_weights_are_renewed_by_refresh_alone(assign, traces):
+    def layered(model, x):
+        for layer in model.layers:  # which Dynamo gives up on, so each layer is a frame
+            x = layer(x)
+            graph_break()
+        return x
+
+    model, x = network(), torch.randn(3, 4)
+    model.body = layered
+    fast, before = handed_over(model, freeze=True), model(x)
+    torch.testing.assert_close(fast(x), before, **CLOSE)
+    traces.clear()
+    changed = {name: weight + 1 for name, weight in model.state_dict().items()}
+    names = dict(model.named_parameters()) if assign else changed
+    model.load_state_dict({name: changed[name] for name in names}, strict=False, assign=assign)
+    torch.testing.assert_close(fast(x), before, **CLOSE)
+    fast.refresh()
+    torch.testing.assert_close(fast(x), model(x), **CLOSE)
+    assert not traces
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.add_, torch.add], ids=["in place", "replaced"])
+@torch.no_grad()
+def test_what_a_call_changes_is_not_frozen(change):
+    def accumulating(model, x):
+        y = x * model.total
+        graph_break()
+        model.total = change(model.total, y.sin())
+        graph_break()
+        return y + model.total
+
+    models = [Holder(accumulating, total=nn.Buffer(torch.ones(3))) for _ in range(2)]
+    fast = handed_over(models[0], freeze=True)
+    for x in torch.randn(4, 3):
+        torch.testing.assert_close(fast(x), models[1](x), **CLOSE)
+
+
+@torch.no_grad()
+def test_pytorchs_own_layers_are_compiled_after_a_graph_break(runs):
+    model = nn.Transformer(8, 2, 1, 1, 8, batch_first=True).eval()
+    x, mask = torch.randn(1, 4, 8), nn.Transformer.generate_square_subsequent_mask(4)
+    fast = handed_over(model)
+    torch.testing.assert_close(fast(x, x, tgt_mask=mask), model(x, x, tgt_mask=mask), **CLOSE)
+    templates = [group["template"] for plan in runs for group in plan.to_dict()["groups"]]
+    assert templates.count("attention") == 3

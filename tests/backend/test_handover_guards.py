@@ -99,6 +99,9 @@ STORIES = {
         lambda m: setattr(m, "__class__", type("New", (type(m),), {"scaled": other}))
     ),
     "hook": on_layer(lambda m: m.register_forward_hook(lambda _, args, y: y * 2)),
+    "global hook": on_layer(
+        lambda _: nn.modules.module.register_module_forward_pre_hook(lambda _, args: args[0] + 1)
+    ),
     "environ.get": reading(lambda: float(os.environ.get("GAIN", "2")), set_gain),
     "getenv": reading(lambda: float(os.getenv("GAIN", "2")), set_gain),
     "in environ": reading(lambda: 2 + ("GAIN" in os.environ), set_gain),

@@ -18,7 +18,7 @@ def test_batch_norm_in_training_keeps_its_statistics(device, runs):
     assert runs[-1].to_dict()["fallbacks"] == []
 
 
-def test_a_static_cache_is_written_where_it_lies(device, captures):
+def test_a_static_cache_is_written_where_it_lies(device, traces):
     class Cached(nn.Module):
         def __init__(self):
             super().__init__()
@@ -31,14 +31,14 @@ def test_a_static_cache_is_written_where_it_lies(device, captures):
             return F.softmax(x @ self.keys.T, -1)
 
     fast = check(Cached().to(device), lambda: (torch.randn(1, 4, device=device),), calls=5)
-    assert fast.position.item() == 5 and len(captures) == 1
+    assert fast.position.item() == 5 and len(traces) == 1
 
 
 def views_of_an_input(x):
-    row, flat = x[1], x.view(-1)
+    row, flat, y = x[1], x.view(-1), x + 1
     graph_break()
     row.add_(10)
-    return flat * 2, row
+    return flat * 2, row, y
 
 
 def views_of_each_other(x):
@@ -135,7 +135,7 @@ def test_inputs_may_overlap_in_one_call_and_not_in_the_next(device):
         torch.testing.assert_close((actual, x), (expected, y))
 
 
-def test_an_argument_may_be_a_view_of_a_buffer():
+def test_an_argument_may_be_a_view_of_a_buffer(nothing_runs):
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
@@ -158,3 +158,9 @@ def test_as_strided_reads_the_memory_around_an_input(offset, device):
     fast, whole = compiled(window), torch.randn(5, 8, device=device)
     for row in range(3):
         torch.testing.assert_close(fast(whole[row, ::2]), window(whole[row, ::2]))
+
+
+def test_a_foreach_op_changes_overlapping_inputs_one_after_another(nothing_runs):
+    x = torch.zeros(2, 2)
+    compiled(lambda a, b: torch._foreach_add_([a, b], 1.0))(x, x[0])
+    assert x.tolist() == [[2, 2], [1, 1]]

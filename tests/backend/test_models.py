@@ -68,10 +68,10 @@ def t5():
 
 
 @pytest.mark.parametrize("build", [llama, pytest.param(t5, marks=pytest.mark.slow)])
-def test_with_a_static_cache_each_token_is_one_plan(build, runs, captures):
+def test_with_a_static_cache_each_token_is_one_plan(build, runs, traces):
     check_generation(build(), PADDED, 8, cache_implementation="static")
     assert len(runs) == 8 and fallbacks(runs) == []
-    assert len(captures) <= 2
+    assert len(traces) <= 2
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.backend.checking import CLOSE, compiled
 
 @pytest.mark.parametrize("dynamic", [None, True])
 @torch.no_grad()
-def test_new_sizes_reuse_the_capture(dynamic, device, captures):
+def test_new_sizes_reuse_the_trace(dynamic, device, traces):
     class Heads(nn.Module):
         def __init__(self):
             super().__init__()
@@ -27,7 +27,7 @@ def test_new_sizes_reuse_the_capture(dynamic, device, captures):
     for length in (5, 6, 7, 9, 12):
         x = torch.randn(3, length, 8, device=device)
         torch.testing.assert_close(fast(x), model(x), **CLOSE)
-    assert len(captures) == (2 if dynamic else 3)
+    assert len(traces) == (1 if dynamic else 2)
 
 
 def test_a_length_that_is_added_to_is_fused_if_it_is_that_of_the_work(runs):
@@ -75,14 +75,14 @@ AS_VALUES = {
 
 @pytest.mark.parametrize("numbers", [(2, 3, -4, 7), (0.5, 1.5, -2.25, 3.0)], ids=["int", "float"])
 @pytest.mark.parametrize("name", AS_VALUES)
-def test_a_number_that_varies_costs_no_compile(name, numbers, device, captures):
+def test_a_number_that_varies_costs_no_compile(name, numbers, device, traces):
     fast, x = compiled(AS_VALUES[name], dynamic=True), torch.arange(6, device=device) - 2
     for number in numbers:
         torch.testing.assert_close(fast(x, number), AS_VALUES[name](x, number))
-    assert len(captures) == 1
+    assert len(traces) == 1
 
 
-def test_an_int_that_places_a_slice_reuses_the_capture(device, captures):
+def test_an_int_that_places_a_slice_reuses_the_trace(device, traces):
     def step(cache, x, position):
         cache[position : position + 1] = x + torch.arange(position, position + 4, device=device)
         return cache[: position + 1].sum(0)
@@ -93,7 +93,7 @@ def test_an_int_that_places_a_slice_reuses_the_capture(device, captures):
     for position in range(2, 7):
         expected = step(eager_cache, x, position), eager_cache
         torch.testing.assert_close((fast(cache, x, position), cache), expected, **CLOSE)
-    assert len(captures) == 2
+    assert len(traces) == 1
 
 
 def test_a_number_that_no_tensor_can_stand_for_is_still_right():

@@ -20,7 +20,7 @@ def block(device="cpu"):
     return nn.Sequential(*layers).to(device).eval().requires_grad_(False)
 
 
-def test_weights_are_read_where_they_lie(device, runs, captures):
+def test_weights_are_read_where_they_lie(device, runs, traces):
     model, x = block(device), torch.randn(3, 8, device=device)
     fast = compiled(model)
     changes = [
@@ -34,18 +34,18 @@ def test_weights_are_read_where_they_lie(device, runs, captures):
         change()
         torch.testing.assert_close(fast(x), model(x), **CLOSE)
     assert [node.shape for node in runs[-1].schedule.graph.inputs] == [x.shape]
-    assert len(captures) == 1
+    assert len(traces) == 1
 
 
-def test_repeated_blocks_compile_once_and_are_bound_once_each(device, captures, bindings):
+def test_repeated_blocks_compile_once_and_are_bound_once_each(device, traces, bindings):
     blocks, x = [block(device) for _ in range(4)], torch.randn(3, 8, device=device)
     fast = [compiled(each, options={"tune": "off"}) for each in blocks]
     for rows in (3, 3, 4, 4, 5, 5, 6):
         x = torch.randn(rows, 8, device=device)
         for model, compiled_model in zip(blocks, fast, strict=True):
             torch.testing.assert_close(compiled_model(x), model(x), **CLOSE)
-    # One for the first graph, and two for Dynamo's second, whose size is symbolic.
-    assert (len(captures), len(bindings)) == (3, 4 * 4)
+    # Dynamo's second graph has a symbolic size.
+    assert (len(traces), len(bindings)) == (2, 4 * 4)
 
 
 class Joined(nn.Module):
@@ -62,11 +62,11 @@ class Joined(nn.Module):
     [lambda a, b: torch.cat([a, b], 1), lambda a, b: torch.Tensor(a) + b],
     ids=["in a list", "wrapped"],
 )
-def test_modules_that_share_a_plan_read_their_own_weights_however_they_pass_them(join, captures):
+def test_modules_that_share_a_plan_read_their_own_weights_however_they_pass_them(join, traces):
     x = torch.randn(3, 4)
     for model in (Joined(join), Joined(join)):
         torch.testing.assert_close(compiled(model)(x), model(x), **CLOSE)
-    assert len(captures) == 1
+    assert len(traces) == 1
 
 
 def test_a_compiled_optimiser_follows_eagers():
@@ -80,7 +80,7 @@ def test_a_compiled_optimiser_follows_eagers():
     torch.testing.assert_close(models[1].weight, models[0].weight, **CLOSE)
 
 
-def test_a_deleted_models_weights_are_freed_and_its_plan_is_kept(captures, unguarded):
+def test_a_deleted_models_weights_are_freed_and_its_plan_is_kept(traces, unguarded):
     x = torch.randn(3, 8)
     for _ in range(4):
         model = block()
@@ -90,7 +90,7 @@ def test_a_deleted_models_weights_are_freed_and_its_plan_is_kept(captures, ungua
         gc.collect()
         gc.collect()  # the first finds the model, and the second what was let go with it
         assert all(storage.expired() for storage in storages)
-    assert len(captures) == 1
+    assert len(traces) == 1
 
 
 def test_the_old_weights_of_a_converted_model_are_freed(unguarded):

@@ -96,6 +96,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _new_slot(self, fake: Tensor) -> Slot:
+        if id(fake) in self._slots and (old := self.slot(fake)).example is fake:
+            old.example = fake.detach()  # a later op may change its shape in place
         self._slots[id(fake)] = fake, (slot := Slot(fake))
         return slot
 

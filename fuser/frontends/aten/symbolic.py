@@ -37,7 +37,7 @@ class SymbolicTrace:
         pairs = [
             p for both in zip(self._layouts, given, strict=True) for p in zip(*both, strict=True)
         ]
-        sizes = _Sizes({expression_of(n): v for n, v in pairs if isinstance(n, torch.SymInt)})
+        sizes = Sizes({expression_of(n): v for n, v in pairs if isinstance(n, torch.SymInt)})
         if any(sizes.concrete(traced) != value for traced, value in pairs):
             return None
         if not all(sizes.evaluated(condition) is sympy.true for condition in self._conditions):
@@ -45,11 +45,12 @@ class SymbolicTrace:
         return self._trace.imported(weights, sizes.concrete)
 
 
-class _Sizes:
+class Sizes:
     """Values for a trace's symbols."""
 
-    def __init__(self, known: Mapping[sympy.Expr, int]) -> None:
-        values = {key: sympy.Integer(value) for key, value in known.items() if key.is_Symbol}
+    def __init__(self, known: Mapping[Any, float], expression: Any = expression_of) -> None:
+        values = {k: sympy.sympify(v) for k, v in known.items() if isinstance(k, sympy.Symbol)}
+        self._expression = expression
         self.evaluated = functools.cache(lambda expression: expression.xreplace(values))
         self._fake_mode = FakeTensorMode()
         self._storages: dict[int, torch.UntypedStorage] = {}
@@ -57,7 +58,7 @@ class _Sizes:
     def concrete(self, traced: Any) -> Any:
         """What depends on the values in a tensor stays symbolic."""
         if isinstance(traced, SYMBOLIC):
-            value = self.evaluated(expression_of(traced))
+            value = self.evaluated(self._expression(traced))
             return traced if value.free_symbols else _NUMBERS[type(traced)](value)
         if not isinstance(traced, Tensor) or traced.layout != torch.strided:
             return traced
