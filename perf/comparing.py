@@ -21,6 +21,8 @@ _NOISE = {
 
 @dataclass(frozen=True)
 class Comparison:
+    """One contender's results on one workload in two runs, and what got worse."""
+
     workload: str
     contender: str
     gpu: str | None

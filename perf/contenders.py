@@ -29,6 +29,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Contender:
+    """A way of running a workload: a mode of fuser's, or a peer."""
+
     # It may change the process's settings, and the module.
     enter: Callable[[Workload, Case], Entry]
     is_peer: bool

@@ -34,6 +34,8 @@ class Exported:
 
 @dataclass(frozen=True)
 class Built:
+    """What compiling a plan's kernels gave."""
+
     seconds: float
     kernels: int
     spilling: int
@@ -45,7 +47,7 @@ class Built:
 
 @dataclass(frozen=True)
 class Planned:
-    """Of the default plan, but for `frozen_launches`. Seconds are CPU time, but for the build's."""
+    """A workload's untuned plan, in figures. Seconds are CPU time, but for the build's."""
 
     workload: str
     target: str

@@ -99,7 +99,7 @@ def timed_probes(kernels: list[ProbeKernel], device: torch.device) -> Iterator[P
     gpu, effort = torch.cuda.get_device_name(device), EFFORTS["quick"]
     with backend.building():
         for kernel in dict.fromkeys(replace(each, configs=(), count=1) for each in kernels):
-            search = Search(kernel.step(target.name), 1, target, effort, libraries=False)
+            search = Search(kernel.step(target.name), target, effort, libraries=False)
             steps = [search.step, *map(search.rendered, search.rivals)]
             backend.prepare(each for step in steps for each in step.kernels)
             trial = Trial(search.step.bundle, backend)

@@ -18,6 +18,8 @@ GRACE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Exit:
+    """How a child process ended."""
+
     # None if it ran out of time.
     status: int | None
     seconds: float

@@ -20,13 +20,15 @@ _KEPT_OUTPUT = 3000
 
 @dataclass(frozen=True)
 class Runner:
+    """Takes measurements on one device, into one file."""
+
     device: str
     output: Path
     # The limit for each process.
     seconds: float
     warm_start: bool = True
     new_shapes: bool = True
-    # Files whose results for a peer may stand in for measuring it again.
+    # Files whose results for a peer may be used instead of measuring it again.
     reusable: Sequence[Path] = ()
 
     def run(self, workloads: Sequence[str], contenders: Sequence[str]) -> list[Measurement]:

@@ -128,7 +128,7 @@ def _unet_inputs(
 
 @dataclass(frozen=True)
 class Workload:
-    """Its figures are for an H100 with PyTorch 2.11. An fp32 workload runs with TF32 on."""
+    """A model with its inputs, and its goals on an H100. In fp32 it runs with TF32 on."""
 
     make: Callable[[], Case]
     dtype: torch.dtype

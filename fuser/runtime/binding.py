@@ -1,4 +1,4 @@
-"""Gives a step's kernels their tensors."""
+"""Binds a step's kernels to their tensors, as launches."""
 
 from collections.abc import Callable, Hashable, Mapping
 
@@ -11,7 +11,7 @@ from fuser.fusion.group import Group
 from fuser.fusion.siblings import Bundle
 from fuser.ir.nodes import Node
 from fuser.runtime.backend import Action, Backend
-from fuser.runtime.libraries.launching import library_call, stand_in_tensors
+from fuser.runtime.libraries.launching import library_call, placeholder_tensors
 from fuser.runtime.libraries.splitting import Called, Split
 from fuser.runtime.schedule import Generated
 
@@ -49,14 +49,14 @@ def _split_launches(
         start, life = split.arena.offsets[key], split.arena.lifetimes[key]
         return scratch(bundle[0]).narrow(0, start // 4, life.padded // 4)
 
-    stand_ins = stand_in_tensors(split, bundle, tensors, memory)
+    placeholders = placeholder_tensors(split, bundle, tensors, memory)
     launches: list[Action] = []
     for part in split.parts:
         if isinstance(part, Called):
-            launches.append(call := library_call(part, stand_ins))
+            launches.append(call := library_call(part, placeholders))
             backend.warm_up(call)
         else:
-            launches += launches_of(Generated(*part), backend, stand_ins, memory, flag)
+            launches += launches_of(Generated(*part), backend, placeholders, memory, flag)
     return launches
 
 
@@ -73,7 +73,7 @@ def loader(slot: Tensor) -> Callable[[Tensor], object]:
 
 def memory_of(tensor: Tensor) -> Tensor:
     """Every element from a tensor's first to its last, as a vector."""
-    reach = sum(
+    span = sum(
         (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+    return tensor.detach().as_strided((span + 1 if tensor.numel() else 0,), (1,))

@@ -17,7 +17,7 @@ _SUFFIX = ".entry"
 
 
 class Cache:
-    """JSON values under JSON keys. Processes can share one, and a damaged entry reads as absent."""
+    """A folder of JSON values under JSON keys, which processes share. A damaged entry is a miss."""
 
     def __init__(self, folder: Path | None = None) -> None:
         default = os.environ.get("FUSER_CACHE_DIR") or platformdirs.user_cache_dir("fuser")
@@ -45,16 +45,16 @@ class Cache:
             os.replace(file.name, self._path(key))
 
     @contextmanager
-    def claimed(self, key: Any, patience: float) -> Iterator[bool]:
-        """False if, after `patience` seconds, another process is still making this entry.
+    def locked(self, key: Any, timeout: float) -> Iterator[bool]:
+        """Locks an entry, and gives False if another process still has it after `timeout` seconds.
 
-        A claim ends with its process. Where files cannot be locked, every claim is granted.
+        A lock ends with its process. Where files cannot be locked, this always gives True.
         """
         path, granted = self._path(key).with_suffix(".lock"), True
         with ExitStack() as held:
             try:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(path, patience, mode=0o600))
+                held.enter_context(filelock.FileLock(path, timeout, mode=0o600))
                 # Whoever still gets hold of the old file finds the entry made.
                 held.callback(_remove, path)
             except filelock.Timeout:
@@ -71,7 +71,7 @@ class Cache:
         return found
 
     def trim(self, limit: int = LIMIT_BYTES) -> None:
-        """Drops the least recently used entries until the rest fit; a limit of 0 clears it."""
+        """Evicts the least recently used entries until the rest fit; a limit of 0 clears it."""
         kept = 0
         for path, status in sorted(self.entries().items(), key=lambda item: -item[1].st_mtime):
             kept += status.st_size

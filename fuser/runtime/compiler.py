@@ -28,7 +28,7 @@ from fuser.targets import Target
 
 _MOST_WORKERS = 32
 # Seconds to wait for another process's binary: that process may have been suspended.
-_PATIENCE = 120
+_LOCK_TIMEOUT = 120
 # How a worker ends when a kernel crashes the compiler. Any other end is the machine's doing.
 _CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
 _ELEMENT_TYPES = {
@@ -125,8 +125,8 @@ class Compiler:
 
     def _built(self, key: Any, job: dict[str, Any]) -> Any:
         """Compiles the job, or waits for another process that is compiling it."""
-        for seconds_left in reversed(range(_PATIENCE)):
-            with self._cache.claimed(key, patience=1) as granted:
+        for seconds_left in reversed(range(_LOCK_TIMEOUT)):
+            with self._cache.locked(key, timeout=1) as granted:
                 if granted or not seconds_left:
                     if reply := self._cache.get(key):
                         return reply

@@ -1,5 +1,6 @@
 """The tuner's entry point: from an untuned schedule to the schedule to run."""
 
+import functools
 import logging
 from collections.abc import Callable, Hashable
 
@@ -35,14 +36,14 @@ def autotune(
     """
     card = torch.cuda.get_device_name(backend.device)
     tuner = Tuner(backend, card, effort, clock.gpu_clock, libraries=libraries)
-    replays = ReplayTuner(plan, tuner.tuned, bind, clock.device_time_us, card)
+    replays = ReplayTuner(functools.cache(plan), tuner.tuned, bind, clock.device_time_us, card)
     if effort == "off":
         return tuner.tuned(schedule)
     if donor:
         backend.prepare(schedule.kernels)
         schedule = _verified(schedule, donor, tuner)
         return replays.overlapped_if_faster(schedule) if donor.tuned.overlapped else schedule
-    schedule = replays.best(tuner.tuned(schedule))
+    schedule = replays.best(tuner.tuned(schedule, replays.alternatives(schedule)))
     if schedule.provisional:
         causes = dict.fromkeys(tuner.unfinished.values()) or ["memory ran out"]
         logging.getLogger("fuser").warning(

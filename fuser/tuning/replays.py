@@ -1,7 +1,7 @@
 """Times whole replays, to decide what no single kernel can show: fusion choices, and overlap."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ _SAVING_TRAFFIC = {"own_queries"}
 # Another plan must win by more than the noise.
 _MARGIN = 0.98
 # Seconds to wait for another process's search: that process may have been suspended.
-_PATIENCE = 300
+_LOCK_TIMEOUT = 300
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class ReplayTuner:
 
     def best(self, usual: Schedule) -> Schedule:
         """`usual` is the tuned plan for the usual choices. Only a finished search is recorded."""
-        if not _can_replay(usual) or len(_launches(usual)) < 2:
+        if not _is_worth_a_search(usual):
             return usual
         cache, key = Cache(), ("plans", _launches(usual), self.card, triton.__version__)
         if schedule := self._recorded(usual, cache.get(key)):
             return schedule
-        with cache.claimed(key, _PATIENCE):  # another process may be at the same search
+        with cache.locked(key, _LOCK_TIMEOUT):  # another process may be at the same search
             if schedule := self._recorded(usual, cache.get(key)):
                 return schedule
             if (schedule := self._search(usual)) is None:
@@ -62,6 +62,11 @@ class ReplayTuner:
                 found = {"launches": _launches(schedule), "overlapped": schedule.overlapped}
                 cache.put(key, found | {"choices": asdict(schedule.choices)})
         return schedule
+
+    def alternatives(self, usual: Schedule) -> Iterator[Schedule]:
+        """The untuned plans that `best` will try, if none of them wins."""
+        if _is_worth_a_search(usual):
+            yield from (self.plan(_flipped(USUAL, name)) for name in _open_choices(usual))
 
     def overlapped_if_faster(self, schedule: Schedule) -> Schedule:
         """For a schedule whose choices are already made."""
@@ -81,12 +86,10 @@ class ReplayTuner:
         if (timed := self._timed(usual)) is None:
             return None
         time, best = timed
-        flops = sum(group.flops for step in usual.steps for group in step.bundle)
-        latency_bound = flops <= _LATENCY_BOUND_FLOPS * len(_launches(usual))
-        for name, usually in asdict(USUAL).items():
-            if best.provisional or not (latency_bound or name in _SAVING_TRAFFIC):
-                continue
-            other = self.plan(replace(best.choices, **{name: not usually}))
+        for name in _open_choices(usual):
+            if best.provisional:
+                break
+            other = self.plan(_flipped(best.choices, name))
             if _signatures(other) != _signatures(best):
                 its_time, other = self._tuned_and_timed(other)
                 if its_time < _MARGIN * time:
@@ -129,6 +132,20 @@ class ReplayTuner:
             else:
                 return None  # an index is out of range, as the call will say
         return time, schedule
+
+
+def _open_choices(usual: Schedule) -> list[str]:
+    flops = sum(group.flops for step in usual.steps for group in step.bundle)
+    latency_bound = flops <= _LATENCY_BOUND_FLOPS * len(usual.steps)
+    return [name for name in asdict(USUAL) if latency_bound or name in _SAVING_TRAFFIC]
+
+
+def _flipped(choices: Choices, name: str) -> Choices:
+    return replace(choices, **{name: not getattr(choices, name)})
+
+
+def _is_worth_a_search(usual: Schedule) -> bool:
+    return _can_replay(usual) and len(_launches(usual)) > 1
 
 
 def _can_replay(schedule: Schedule) -> bool:

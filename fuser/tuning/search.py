@@ -50,10 +50,8 @@ _MOST_FALLBACKS = 8
 class Search:
     """The state of tuning one distinct step, which a call runs `uses` times."""
 
-    def __init__(
-        self, step: Generated, uses: int, target: Target, effort: Effort, *, libraries: bool
-    ) -> None:
-        self.step, self.uses, self._target, self._effort = step, uses, target, effort
+    def __init__(self, step: Generated, target: Target, effort: Effort, *, libraries: bool) -> None:
+        self.step, self.uses, self._target, self._effort = step, 1, target, effort
         self.offers = library_configs(step.bundle, target) if libraries else []
         self.estimate = estimate_us(step.bundle, step.config, target)
         self.record = Record()
@@ -65,8 +63,9 @@ class Search:
     def name(self) -> str:
         return self.step.kernels[0].name
 
-    def aim(self, call_us: float) -> None:
+    def aim(self, uses: int, call_us: float) -> None:
         """Sets the resolution, for a call that is estimated to take so long."""
+        self.uses = uses
         self.resolution = min(self._effort.least_gain * call_us, _LARGE_GAIN_US) / self.uses
 
     @property

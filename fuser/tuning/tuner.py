@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import asdict, replace
 
 import torch
@@ -52,69 +52,94 @@ class Tuner:
         self._backend, self._card, self._clock, self._now = backend, card, clock, now
         self._cache, self._libraries, self._record = Cache(), libraries, backend.recorder()
         self._deadline = now() + self._effort.seconds
+        self._known: dict[Hashable, Search] = {}
+        # What later schedules will need, to compile after all that is needed now.
+        self._backlog: list[Generated] = []
         # Why the search was cut short, for each kernel that has configs left to time.
         self.unfinished: dict[Hashable, str] = {}
 
-    def tuned(self, schedule: Schedule) -> Schedule:
-        """The schedule in the best configs found, and `provisional` if some are left to time."""
+    def tuned(self, schedule: Schedule, upcoming: Iterable[Schedule] = ()) -> Schedule:
+        """The schedule in the best configs found, and `provisional` if some are left to time.
+
+        Only if it has work to do, it iterates `upcoming`, and gives idle workers those kernels.
+        """
         searches = self._searches(schedule)
         if not self._verifies:
             self._backend.prepare(schedule.kernels)
             return schedule.with_steps({s.step.signature: self._buildable(s) for s in searches})
-        call_us = sum(search.uses * search.estimate for search in searches)
-        for search in searches:
-            search.aim(call_us)
-            self._load(search)
-        needed = [kernel for search in searches for kernel in search.best.kernels]
-        self._backend.prepare(needed)  # the workers get on while the candidates are rendered
+        self._prepare(search.best for search in searches)  # before the rivals are rendered
         for most_rivals in _FIRST_RIVALS, None:
-            self._round(searches, most_rivals)
+            if tasks := self._tasks(searches, most_rivals):
+                steps = [*(search.best for search in searches), *self._candidates(tasks)]
+                self._prepare(steps)
+                for later in upcoming if most_rivals else ():
+                    self._look_ahead(later, searches)
+                    self._prepare(steps)
+                self._round(tasks, is_last=most_rivals is None)
         chosen = schedule.with_steps({search.step.signature: search.best for search in searches})
-        self._backend.prepare(chosen.kernels)
+        self._prepare(search.best for search in searches)
         return replace(chosen, provisional=not all(search.is_done for search in searches))
 
     def verified(self, step: Generated) -> Generated:
         """The step or, if it is wrong, the next config that is right. Nothing is timed."""
-        search = self._search(step, uses=1)
-        self._load(search)
+        search = self._search(step)
         if search.record.best is None:
             self._measure(search, [])
             self._save(search)
         return search.best
 
-    def _searches(self, schedule: Schedule) -> list[Search]:
-        """The longest first."""
-        uses = Counter(step.signature for step in schedule.generated)
-        searches = (self._search(step, uses[key]) for key, step in schedule.distinct.items())
-        return sorted(searches, key=lambda search: -search.uses * search.estimate)
+    def _searches(self, schedule: Schedule, busy: Container[Search] = ()) -> list[Search]:
+        """The longest first. Schedules share them, so one that is `busy` is left out."""
+        uses, searches = Counter(step.signature for step in schedule.generated), {}
+        for signature, step in schedule.distinct.items():
+            if signature not in self._known:
+                self._known[signature] = self._search(step)
+            searches[self._known[signature]] = uses[signature]
+        call_us = sum(count * search.estimate for search, count in searches.items())
+        free = [search for search in searches if search not in busy]
+        for search in free:
+            search.aim(searches[search], call_us)
+        return sorted(free, key=lambda search: -search.uses * search.estimate)
 
-    def _search(self, step: Generated, uses: int) -> Search:
-        return Search(step, uses, self._backend.target, self._effort, libraries=self._libraries)
+    def _search(self, step: Generated) -> Search:
+        search = Search(step, self._backend.target, self._effort, libraries=self._libraries)
+        if self._verifies:
+            self._load(search)
+        return search
 
-    def _round(self, searches: list[Search], most_rivals: int | None) -> None:
+    def _tasks(self, searches: list[Search], most_rivals: int | None) -> list[_Task]:
         scale = time_scale(searches)
-        tasks = [(s, s.untimed(scale, most_rivals)) for s in searches if not s.is_done]
-        if not tasks:
-            return
-        needed = [search.best for search in searches]
-        rivals = [s.rendered(c) for s, configs in tasks for c in configs if self._has_time]
-        self._backend.prepare(kernel for step in (*needed, *rivals) for kernel in step.kernels)
-        for search, configs in self._claimed(_with_progress(tasks)):
-            if not search.is_done and self._measure(search, configs) and most_rivals is None:
+        return [(s, s.untimed(scale, most_rivals)) for s in searches if not s.is_done]
+
+    def _candidates(self, tasks: list[_Task]) -> list[Generated]:
+        return [s.rendered(c) for s, configs in tasks for c in configs if self._has_time]
+
+    def _look_ahead(self, schedule: Schedule, busy: list[Search]) -> None:
+        searches = self._searches(schedule, busy)
+        self._backlog += [search.best for search in searches]
+        self._backlog += self._candidates(self._tasks(searches, _FIRST_RIVALS))
+
+    def _prepare(self, steps: Iterable[Generated]) -> None:
+        queue = (*steps, *self._backlog) if self._has_time else steps
+        self._backend.prepare(kernel for step in queue for kernel in step.kernels)
+
+    def _round(self, tasks: list[_Task], *, is_last: bool) -> None:
+        for search, configs in self._locked(_with_progress(tasks)):
+            if not search.is_done and self._measure(search, configs) and is_last:
                 search.record.resolution = search.resolution
                 self.unfinished.pop(search.step.signature, None)
 
-    def _claimed(self, tasks: Iterable[_Task]) -> Iterator[_Task]:
+    def _locked(self, tasks: Iterable[_Task]) -> Iterator[_Task]:
         """Each task, with its record locked and up to date. The record is saved afterwards.
 
         Processes share the tasks out: each comes back last to those that another holds.
         """
         held: list[_Task] = []
         # No task outlasts a budget by much, unless its process has been suspended.
-        for queue, patience in (tasks, 0), (held, 2 * self._effort.seconds):
+        for queue, timeout in (tasks, 0), (held, 2 * self._effort.seconds):
             for search, configs in queue:
                 began = self._now()
-                with self._cache.claimed(self._key(search), patience) as granted:
+                with self._cache.locked(self._key(search), timeout) as granted:
                     self._deadline += self._now() - began  # waiting spends none of the budget
                     if not granted and queue is not held:
                         held.append((search, configs))

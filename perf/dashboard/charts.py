@@ -34,13 +34,15 @@ _styled = matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
 
 
 class Series(NamedTuple):
+    """How one contender is labelled and drawn."""
+
     name: str
     colour: str
     marker: str = "o"
 
 
 class Value(NamedTuple):
-    """With the least and the most that were seen, if it was taken more than once."""
+    """A figure, with the least and the most that were seen if it was taken more than once."""
 
     middle: float
     low: float | None = None

@@ -20,6 +20,8 @@ Run = Measurement | Planning
 
 @dataclass(frozen=True)
 class Section:
+    """One view: a title, with charts or a table."""
+
     title: str
     note: str
     charts: Sequence[Markup] = ()
@@ -33,6 +35,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Part:
+    """The sections for one GPU or target, and the failures to show above them."""
+
     title: str
     note: str
     sections: Sequence[Section]
@@ -40,6 +44,8 @@ class Part:
 
 
 class Mark(NamedTuple):
+    """One series' value in one row of a chart."""
+
     series: Series
     row: str
     value: Value

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class Affine(nn.Module):
-    """MobileBERT's stand-in for layer norm."""
+    """MobileBERT's replacement for layer norm."""
 
     def __init__(self, width: int):
         super().__init__()

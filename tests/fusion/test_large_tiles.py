@@ -23,7 +23,7 @@ def step_of(function, shapes, dtype=torch.float16, target="sm90"):
 
 def measured(name, effort, target="sm90"):
     step = step_of(*U_NET[name], target=target)
-    search = Search(step, 1, TARGETS[target], EFFORTS[effort], libraries=True)
+    search = Search(step, TARGETS[target], EFFORTS[effort], libraries=True)
     return LARGE & {config.template for config in search.rivals}
 
 

@@ -17,7 +17,7 @@ def step(name, status=0, **more):
     return Step(name, ["-c", f"print('ran {name}'); raise SystemExit({status})"], **more)
 
 
-def sitting(folder, steps, seconds=600):
+def outcomes(folder, steps, seconds=600):
     Proof(folder, "cpu").advance(steps, seconds)
     return list(map(Proof(folder, "cpu").outcome, steps))
 
@@ -32,22 +32,22 @@ def unchanging_sources(monkeypatch):
     monkeypatch.setattr(provenance, "source_digest", lambda: "first")
 
 
-def test_a_second_sitting_runs_only_what_has_not_passed(tmp_path):
-    assert sitting(tmp_path, [step("a"), step("b", 1), step("c")]) == [PASSED, FAILED, PASSED]
-    assert sitting(tmp_path, [step("a"), step("b"), step("c")]) == [PASSED] * 3
+def test_a_second_run_runs_only_what_has_not_passed(tmp_path):
+    assert outcomes(tmp_path, [step("a"), step("b", 1), step("c")]) == [PASSED, FAILED, PASSED]
+    assert outcomes(tmp_path, [step("a"), step("b"), step("c")]) == [PASSED] * 3
     assert ran(tmp_path) == ["a", "b", "c", "b"]
 
 
 def test_changed_sources_are_proved_afresh(tmp_path, monkeypatch):
-    sitting(tmp_path, [step("a")])
+    outcomes(tmp_path, [step("a")])
     monkeypatch.setattr(provenance, "source_digest", lambda: "second")
     assert Proof(tmp_path, "cpu").outcome(step("a")) == NOT_RUN
 
 
 def test_a_step_that_failed_or_hung_goes_after_those_that_have_not_run(tmp_path):
     hang = Step("hang", ["-c", "import time; time.sleep(600)"], most_seconds=0.2)
-    sitting(tmp_path, [hang, step("bad", 1)])
-    sitting(tmp_path, [step("hang"), step("bad"), step("new")])
+    outcomes(tmp_path, [hang, step("bad", 1)])
+    outcomes(tmp_path, [step("hang"), step("bad"), step("new")])
     assert ran(tmp_path) == ["bad", "new", "hang", "bad"]
 
 
@@ -67,7 +67,7 @@ def limits(monkeypatch):
 
 def test_the_first_540_seconds_reach_every_main_workload_even_if_each_hangs(tmp_path, limits):
     steps = steps_into(tmp_path)
-    sitting(tmp_path, steps, seconds=540)
+    outcomes(tmp_path, steps, seconds=540)
     small = {name for name, each in WORKLOADS.items() if each.target_ms and not each.large}
     assert set(limits) == {f"first:{name}" for name in {*small, "sd15_unet"}}
     assert all(limits[each.name] >= each.reserved_seconds > 0 for each in steps[:6])
@@ -76,10 +76,10 @@ def test_the_first_540_seconds_reach_every_main_workload_even_if_each_hangs(tmp_
 
 def test_a_step_that_only_met_the_end_of_a_run_keeps_its_place(tmp_path, limits):
     steps = [step("long", most_seconds=500), step("cut"), step("later")]
-    sitting(tmp_path, steps, seconds=540)
+    outcomes(tmp_path, steps, seconds=540)
     assert list(limits) == ["long", "cut"]
     limits.clear()
-    sitting(tmp_path, steps, seconds=540)
+    outcomes(tmp_path, steps, seconds=540)
     assert list(limits) == ["cut"]
 
 
@@ -103,20 +103,20 @@ def test_tests_resume_one_by_one(tmp_path, processes):
     (tmp_path / "test_some.py").write_text(TESTS)
     arguments = ["-m", "pytest", "-p", "perf.resuming", "--max-worker-restart=0", str(tmp_path)]
     steps = [Step("tests", [*arguments, f"-n{processes}", f"--rootdir={tmp_path}"])]
-    assert sitting(tmp_path, steps) == [FAILED]
+    assert outcomes(tmp_path, steps) == [FAILED]
     (tmp_path / "mended").touch()
-    assert sitting(tmp_path, steps) == [PASSED]
+    assert outcomes(tmp_path, steps) == [PASSED]
     calls = (tmp_path / "calls").read_text().split()
     assert calls == ["passes", "fails", "dies", "unreached", "fails", "dies"]
 
 
 def test_a_hang_costs_only_its_own_step(tmp_path):
     hang = Step("hang", ["-c", "import time; time.sleep(600)"], most_seconds=0.2)
-    assert sitting(tmp_path, [hang, step("b")]) == [OUT_OF_TIME, PASSED]
+    assert outcomes(tmp_path, [hang, step("b")]) == [OUT_OF_TIME, PASSED]
 
 
 def test_no_step_starts_once_the_time_is_spent(tmp_path):
-    assert sitting(tmp_path, [step("a")], seconds=1) == [NOT_RUN]
+    assert outcomes(tmp_path, [step("a")], seconds=1) == [NOT_RUN]
 
 
 def test_the_command_succeeds_when_the_chosen_steps_have_passed(tmp_path, monkeypatch):

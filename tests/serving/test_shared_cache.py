@@ -87,12 +87,12 @@ def test_one_rank_times_whole_replays_for_both(on_each_rank, tmp_path):
 
 def key_of(planned, step):
     tuner = Tuner(planned.backend, "card", "quick", Clock())
-    return tuner._key(tuner._search(planned.schedule.steps[step], uses=1))
+    return tuner._key(tuner._search(planned.schedule.steps[step]))
 
 
 @pytest.fixture
 def holder(planned):
-    """Another process, which has claimed the first kernel's record."""
+    """Another process, which has locked the first kernel's record."""
     key = key_of(planned, 0)
     script = (
         "import sys, filelock\n"
@@ -106,16 +106,16 @@ def holder(planned):
 
 def test_a_holder_that_dies_costs_none_of_the_budget(planned, holder):
     (process, _), clock, hours = holder, Clock(), []
-    claimed = Cache.claimed
+    locked = Cache.locked
 
-    def claimed_after_an_hour(cache, key, patience):
-        if patience:
+    def locked_after_an_hour(cache, key, timeout):
+        if timeout:
             hours.append(3600)
             threading.Timer(0.1, process.kill).start()
-        return claimed(cache, key, patience)
+        return locked(cache, key, timeout)
 
     clock.now = lambda: sum(hours)
-    with mock.patch.object(Cache, "claimed", claimed_after_an_hour):
+    with mock.patch.object(Cache, "locked", locked_after_an_hour):
         schedule = tuned(planned, clock)
     assert hours and clock.timed[0].bundle is planned.schedule.steps[1].bundle
     assert heights(schedule) == heights(tuned(planned, Clock(), card="alone"))

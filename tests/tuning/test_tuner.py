@@ -183,6 +183,15 @@ def test_a_record_does_not_vouch_for_kernels_that_are_rendered_otherwise(planned
     assert clock.timed
 
 
+def test_upcoming_plans_compile_meanwhile_and_a_warm_start_plans_none(planned, monkeypatch):
+    later = Planned(F.linear, [torch.randn(48, 48).half()] * 2).schedule
+    queues, clock = [], Clock()
+    monkeypatch.setattr(planned.backend, "prepare", lambda kernels: queues.append(list(kernels)))
+    Tuner(planned.backend, "card", "quick", clock).tuned(planned.schedule, [later])
+    assert queues[2][: len(queues[1])] == queues[1] and later.kernels[0] in queues[2]
+    Tuner(planned.backend, "card", "quick", clock).tuned(planned.schedule, map(pytest.fail, "x"))
+
+
 def test_a_kernel_with_a_small_share_of_the_call_has_no_rival_compiled(planned):
     def lopsided(x, a, b):
         for _ in range(60):

@@ -1,4 +1,4 @@
-"""What a library is asked to do for one contraction or attention."""
+"""The description of a library call, and the PyTorch switches that it needs."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fuser.ir.index import Shape
 from fuser.ir.nodes import Node
 
-# Whether a library takes a tensor of this shape and these strides as it lies.
+# Whether a library takes a tensor of this shape and these strides without a copy.
 Accepts = Callable[[Shape, Shape], bool]
 
 # PyTorch's switches belong to the whole process.
@@ -17,8 +17,9 @@ switching = threading.RLock()
 
 @dataclass(frozen=True)
 class Call:
-    """`run(out, *operands)` writes the product, reshaped to `shape`, in its operands' type.
+    """A library call that computes one contraction or attention.
 
+    `run(out, *operands)` writes the product, reshaped to `shape`, in its operands' type.
     `reads` and `writes` accept every contiguous tensor. With `adds_bias`, `run` takes one more
     operand: a vector along the last axis of `shape`.
     """
@@ -34,7 +35,7 @@ class Call:
 
 @contextmanager
 def switched(owner: object, settings: Mapping[str, object]) -> Iterator[None]:
-    """Other threads see the change, so only what differs is touched."""
+    """Sets attributes for the block. Other threads see that, so only what differs is touched."""
     with switching, ExitStack() as undo:
         for name, value in settings.items():
             if (before := getattr(owner, name)) != value:

@@ -1,4 +1,4 @@
-"""A two-dimensional convolution, found again in its window view, as a call to cuDNN."""
+"""A two-dimensional convolution, recovered from its window view, as a call to cuDNN."""
 
 import itertools
 import math
@@ -49,7 +49,7 @@ def conv_call(node: Node) -> Call | None:
 
 
 def _slides(windows: View, axis: int) -> Iterator[_Slide]:
-    """Guesses, which `_image` puts to the test. cuDNN pads both sides alike."""
+    """The possible slides, which `_image` checks. cuDNN pads both sides alike."""
     positions, taps = windows.shape[axis], windows.shape[axis + 2]
     moves = steps(ravel(windows.index, windows.source.shape), windows.rank)
     rates = [(1, 1)]

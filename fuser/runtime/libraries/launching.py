@@ -1,4 +1,4 @@
-"""Gives the parts of a split their tensors."""
+"""Binds a library step's calls and kernels to their tensors."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,7 +13,7 @@ from fuser.runtime.backend import LibraryCall
 from fuser.runtime.libraries.splitting import Called, Split
 
 
-def stand_in_tensors(
+def placeholder_tensors(
     split: Split, bundle: Bundle, tensors: Mapping[Node, Tensor], memory: Callable[[Node], Tensor]
 ) -> dict[Node, Tensor]:
     """`tensors` are the bundle's own, and `memory` gives the scratch of any other."""

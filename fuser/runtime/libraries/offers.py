@@ -1,4 +1,4 @@
-"""Which libraries can stand in for a bundle's kernel."""
+"""Finds the libraries that can replace a bundle's kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -36,14 +36,14 @@ _TYPES = HALVES | {torch.float32}
 
 
 @dataclass(frozen=True)
-class Excerpt:
-    """A bundle as a graph of its own. `leaves` has the bundle's input for each of the graph's."""
+class Subgraph:
+    """A bundle as a graph of its own. `leaves` maps its inputs to the bundle's."""
 
     graph: Graph
     leaves: dict[Node, Node]
 
     @classmethod
-    def of(cls, bundle: Bundle) -> "Excerpt":
+    def of(cls, bundle: Bundle) -> "Subgraph":
         shared = {node: _leaf(node) for group in bundle for node in group.inputs}
         outputs = []
         for group in bundle:
@@ -68,8 +68,8 @@ class Excerpt:
 def library_configs(bundle: Bundle, target: Target) -> list[Config]:
     if target.backend != "cuda" or not all(map(_is_large_and_plain, bundle)):
         return []
-    excerpt = Excerpt.of(bundle)
-    able = [name for name in _LIBRARIES if all(excerpt.offer(name, p) for p in excerpt.products)]
+    subgraph = Subgraph.of(bundle)
+    able = [name for name in _LIBRARIES if all(subgraph.offer(name, p) for p in subgraph.products)]
     distinct = ["cublas"] if "cublas" in able else able
     return [Config(library, 0, 0, warps=0, library=True) for library in distinct]
 

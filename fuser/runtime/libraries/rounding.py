@@ -1,4 +1,4 @@
-"""A library returns its operands' type. This finds where the program rounds a product to it."""
+"""Finds where a program rounds a product to its operands' type, which a library returns."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from fuser.ir.nodes import Contract, Map, Node, View
 
 
 class Rounding(NamedTuple):
-    """`rounded` is the product plus `bias`, in its operands' type, over the product's own axes."""
+    """A product plus `bias`, `rounded` to its operands' type, over the product's own axes."""
 
     rounded: Element
     bias: Node | None

@@ -1,7 +1,7 @@
 """Splits a bundle into library calls, and generated kernels for all that those cannot do.
 
 Each product becomes a call into PyTorch, and what is left is fused as any graph is: an epilogue,
-its statistics, and a copy of each operand or result that does not lie as the library needs.
+its statistics, and a copy of each operand or result whose layout the library cannot take.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -34,7 +34,7 @@ from fuser.ir.nodes import Node, Opaque, TorchCall, Weight, originating
 from fuser.passes.layout import Layout
 from fuser.runtime.arena import Arena, Lifetime, plan_arena
 from fuser.runtime.libraries.call import Accepts, Call
-from fuser.runtime.libraries.offers import Excerpt
+from fuser.runtime.libraries.offers import Subgraph
 from fuser.runtime.libraries.rounding import Rounding
 from fuser.targets import Target
 from fuser.targets.config import Config
@@ -53,7 +53,7 @@ class Strided(NamedTuple):
 
 @dataclass(frozen=True)
 class Called:
-    """`run` takes the `tensors`, of which the first is its result."""
+    """A library call. `run` takes the `tensors`, of which the first is its result."""
 
     run: Callable[..., None]
     tensors: tuple[Strided, ...]
@@ -61,6 +61,8 @@ class Called:
 
 
 class Rendered(NamedTuple):
+    """Generated kernels for what a library call leaves undone."""
+
     bundle: Bundle
     config: Config
     rendering: Rendering
@@ -68,10 +70,10 @@ class Rendered(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Split(Rendering):
-    """`parts` run in order. Their nodes are stand-ins, so one split serves all equal bundles."""
+    """A step as `parts` that run in order, on placeholder nodes that serve all equal bundles."""
 
     parts: tuple[Called | Rendered, ...]
-    # The stand-ins for the bundle's own tensors, each with its group's number and its slot there.
+    # The placeholder for each of the bundle's tensors, with its group's number and its slot there.
     slots: Mapping[Node, tuple[int, int]]
     strides: Mapping[Node, Shape]
     # Within the first group's scratch: all else that the parts write, and each one's own scratch.
@@ -85,7 +87,7 @@ class Split(Rendering):
 
 def split(bundle: Bundle, config: Config, target: Target) -> Split:
     rewrite = _Rewrite(bundle, config.template)
-    graph = Graph(rewrite.excerpt.graph.inputs, [*rewrite.called, *rewrite.stores])
+    graph = Graph(rewrite.subgraph.graph.inputs, [*rewrite.called, *rewrite.stores])
     parts: list[Called | Rendered] = []
     sizes: dict[Hashable, int] = {}
     strides: dict[Node, Shape] = {}
@@ -105,13 +107,15 @@ def split(bundle: Bundle, config: Config, target: Target) -> Split:
         tuple(k for part in parts if isinstance(part, Rendered) for k in part.rendering.kernels),
         (scratch.nbytes // 4, *[0] * (len(bundle) - 1)),
         parts=tuple(parts),
-        slots={stand_in: slot[node] for stand_in, node in rewrite.own.items()},
+        slots={placeholder: slot[node] for placeholder, node in rewrite.own.items()},
         strides=strides,
         arena=scratch,
     )
 
 
 class _Pinned(Layout):
+    """A layout in which some nodes have given strides."""
+
     def __init__(self, graph: Graph, strides: Mapping[Node, Shape]) -> None:
         self._pinned = strides
         super().__init__(graph)
@@ -124,24 +128,24 @@ class _Rewrite:
     """The bundle's graph with calls for its products. `stores` are the outputs left to kernels."""
 
     def __init__(self, bundle: Bundle, library: str) -> None:
-        self.excerpt = excerpt = Excerpt.of(bundle)
+        self.subgraph = subgraph = Subgraph.of(bundle)
         given = {node: strides for group in bundle for node, strides in group.strides.items()}
         outputs = (node for group in bundle for node in group.outputs)
-        # The bundle's tensor in whose memory each stand-in lies.
-        self.own = dict(excerpt.leaves)
+        # The bundle's tensor whose memory each placeholder uses.
+        self.own = dict(subgraph.leaves)
         self.strides = {leaf: given[node] for leaf, node in self.own.items()}
         self.called: dict[Node, Called] = {}
         self.stores: list[Node] = []
         self._library, self._given = library, given
-        self._unwritten = dict(zip(excerpt.graph.outputs, outputs, strict=True))
+        self._unwritten = dict(zip(subgraph.graph.outputs, outputs, strict=True))
         self._copies: dict[tuple[Element, Shape], Node] = {}
         new: dict[Node, Node] = {}
-        for product in excerpt.products:
-            if (offer := excerpt.offer(library, product)) is None:
+        for product in subgraph.products:
+            if (offer := subgraph.offer(library, product)) is None:
                 raise FuserError(f"{library} cannot compute {product.origin.op}")
             with originating(product.origin):
                 new |= self._replaced(product, *offer)
-        for node in excerpt.graph:
+        for node in subgraph.graph:
             if node not in new:
                 new[node] = with_operands(node, (new[operand] for operand in node.operands))
         for node, output in self._unwritten.items():
@@ -154,8 +158,8 @@ class _Rewrite:
         (node, point), bias = rounding
         dtype, operands = product.source.dtype, call.operands
         back = invert(point, product.shape, node.shape)
-        rides = bias is not None and call.adds_bias and bias.dtype == dtype
-        if back is None or not (rides or bias is None):
+        adds_bias = bias is not None and call.adds_bias and bias.dtype == dtype
+        if back is None or not (adds_bias or bias is None):
             (node, point), back = Element.of(product), axes(product.shape)
         elif bias is not None:
             operands += (bias,)
@@ -181,9 +185,9 @@ class _Rewrite:
         return {node: ops.cast(viewed, node.dtype)}
 
     def _readable(self, operand: Node, accepts: Accepts) -> Strided:
-        """The operand where it lies, or else a contiguous copy, which siblings share."""
+        """The operand in place, or else a contiguous copy, which siblings share."""
         node, point = element = Element.of(operand).unviewed()
-        if node in self.excerpt.leaves and (not isinstance(node, Weight) or node.aligned):
+        if node in self.subgraph.leaves and (not isinstance(node, Weight) or node.aligned):
             offset = weighted_sum(point, self.strides[node])
             strides = _strides(offset, operand.shape)
             aligned = offset.constant * node.dtype.itemsize % _ALIGNMENT == 0
