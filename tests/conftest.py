@@ -37,6 +37,10 @@ def pytest_collection_modifyitems(config, items):
     if not is_simulated():
         left_out.add("simulator")
 
+    for item in items:
+        if item.get_closest_marker("slow_on_cpu") and not item.get_closest_marker("gpu"):
+            item.add_marker("slow")
+
     def is_wanted(item):
         return not any(mark.name in left_out for mark in item.iter_markers())
 

@@ -8,3 +8,9 @@ def sampled(cases, *, every):
     return [
         pytest.param(c, marks=[pytest.mark.slow] * bool(n % every)) for n, c in enumerate(cases)
     ]
+
+
+def quick(cases, *chosen):
+    """Parameters for a test, of which only the `chosen` are quick in the interpreter."""
+    assert set(chosen) <= set(cases)
+    return [pytest.param(c, marks=[pytest.mark.slow_on_cpu] * (c not in chosen)) for c in cases]

@@ -15,6 +15,7 @@ from fuser.targets.large_tiles import persistent_tiles
 from tests import hopper
 from tests.large_products import CONVS, MATMULS, U_NET, check_values, drawn, heaviest, tf32_layers
 from tests.running import Planned
+from tests.sampling import quick
 
 
 def one_of_each_kind(configs, rounds):
@@ -34,7 +35,7 @@ def specialised(bundle, target):
     return one_of_each_kind(specialised_configs(bundle, replace(target, processors=3)), [5])
 
 
-@pytest.mark.parametrize("name", MATMULS)
+@pytest.mark.parametrize("name", quick(MATMULS, "geglu", "siblings", "row_softmax"))
 def test_persistent_values(name, device):
     function, shapes = MATMULS[name]
     check_values(function, drawn(shapes, device=device), persistent)
@@ -46,7 +47,7 @@ def test_persistent_values_in_other_types(device):
     check_values(function, drawn(shapes, torch.bfloat16, device), persistent)
 
 
-@pytest.mark.parametrize("name", [*MATMULS, *CONVS])
+@pytest.mark.parametrize("name", quick([*MATMULS, *CONVS], "siblings", "dilated", "tile_moments"))
 def test_specialised_values_on_a_model_of_the_gpu(name, monkeypatch):
     hopper.install(monkeypatch)
     function, shapes = (MATMULS | CONVS)[name]
@@ -107,9 +108,9 @@ def builds(name, choose, dtype=torch.float16):
 @pytest.mark.parametrize(
     ("name", "configs", "dtype"),
     [
-        ("linear", persistent_configs, torch.bfloat16),
+        pytest.param("linear", persistent_configs, torch.bfloat16, marks=pytest.mark.slow),
         ("geglu", specialised_configs, torch.bfloat16),
-        ("shortcut", specialised_configs, torch.float16),
+        pytest.param("shortcut", specialised_configs, torch.float16, marks=pytest.mark.slow),
     ],
 )
 def test_a_form_builds(name, configs, dtype):

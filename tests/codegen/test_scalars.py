@@ -18,8 +18,10 @@ from fuser.runtime.compiler import job_for
 from fuser.runtime.executable import Executable
 from fuser.runtime.schedule import make_schedule
 from fuser.targets import TARGETS
+from fuser.targets.config import Config
 from tests.precision.test_fp8 import assembly
 from tests.running import FLOORS, Planned, backend_for
+from tests.sampling import quick
 
 LENGTH = 200
 TYPES = sorted(DTYPES, key=str)
@@ -44,13 +46,17 @@ def every_op(dtype, length=LENGTH, casts=TYPES):
 def results_and_expected(names, graph, inputs, device):
     backend = backend_for(device)
     schedule = make_schedule(graph, backend.target, Precision(), set())
+    if device.type == "cpu":  # the interpreter pays for each program
+        schedule = schedule.configured(
+            {schedule.steps[-1].signature: Config("pointwise", 64, 1024)}
+        )
     with backend.building():
         (results,) = Executable(schedule, backend, {}, [None])([x.to(device) for x in inputs])
     (expected,) = evaluate_nodes(graph.outputs, dict(zip(graph.inputs, inputs, strict=True)))
     return (dict(zip(names, each.cpu(), strict=True)) for each in (results, expected))
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("dtype", quick(TYPES, torch.float16, torch.int64, torch.bool), ids=str)
 def test_values(dtype, device):
     """The second operand is positive: it is a divisor, and is cast to unsigned types."""
     scale = 1 if dtype.is_floating_point else 8
@@ -66,7 +72,7 @@ def pairs_of(firsts, seconds, dtype):
     return [column[None].contiguous() for column in pairs.T]
 
 
-@pytest.mark.parametrize("dtype", sorted(FLOATS, key=str), ids=str)
+@pytest.mark.parametrize("dtype", quick(sorted(FLOATS, key=str), torch.float32), ids=str)
 def test_extreme_floats(dtype, device):
     """Zeros, denormals, ties, the edges of `exp`, the largest floats, infinities and NaN."""
     info = torch.finfo(dtype)
@@ -127,7 +133,7 @@ def test_amd_scales_a_denormal_for_an_instruction_that_would_flush_it(op, instru
     assert re.search(rf"v_cmp_gt_f32.*v_cndmask.*v_{instruction}_f32", code, re.DOTALL)
 
 
-@pytest.mark.parametrize("target", ["sm80", "gfx942"])
+@pytest.mark.parametrize("target", quick(["sm80", "gfx942"], "gfx942"))
 @pytest.mark.parametrize(
     "dtype",
     [pytest.param(each, marks=[pytest.mark.slow] * (each != torch.float32)) for each in TYPES],

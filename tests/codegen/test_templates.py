@@ -13,6 +13,7 @@ from fuser.targets import TARGETS
 from fuser.targets.config import Config
 from tests.fusions import FUSIONS
 from tests.running import FLOORS, Planned, relative_error
+from tests.sampling import quick
 
 
 def contraction_configs(template):
@@ -79,7 +80,22 @@ def test_a_fusion_is_one_kernel(name):
         assert Plan(schedule).launches == 1 + in_two_launches
 
 
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize(
+    "name",
+    quick(
+        FUSIONS,
+        "geglu",
+        "matmul_layer_norm",
+        "vectors_matrix",
+        "feed_forward",
+        "conv_strided_dilated",
+        "depthwise",
+        "layer_norm",
+        "group_norm",
+        "masked_attention",
+        "gather",
+    ),
+)
 def test_values_under_each_config(name, device):
     fusion = FUSIONS[name]
     inputs = fusion.inputs(torch.float32, device)
@@ -93,7 +109,10 @@ def test_values_under_each_config(name, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize(
+    "name",
+    quick(FUSIONS, "geglu", "conv_transposed", "rms_norm", "attention_40", "pools_and_concat"),
+)
 def test_values_in_half_precision(name, dtype, device):
     fusion = FUSIONS[name]
     inputs = fusion.inputs(dtype, device)
@@ -105,7 +124,12 @@ def test_values_in_half_precision(name, dtype, device):
         assert relative_error(result, expected) < FLOORS[dtype]
 
 
-@pytest.mark.parametrize("name", ["matmul", "conv_block", "layer_norm", "group_norm", "one_query"])
+@pytest.mark.parametrize(
+    "name",
+    quick(
+        ["matmul", "conv_block", "layer_norm", "group_norm", "one_query"], "layer_norm", "one_query"
+    ),
+)
 def test_values_in_float64(name, device):
     fusion = FUSIONS[name]
     inputs = fusion.inputs(torch.float64, device)
@@ -116,7 +140,7 @@ def test_values_in_float64(name, device):
     assert relative_error(result, fusion.function(*inputs)) < FLOORS[torch.float64]
 
 
-@pytest.mark.parametrize("name", ["matmul", "conv_block", "attention_40"])
+@pytest.mark.parametrize("name", quick(["matmul", "conv_block", "attention_40"], "attention_40"))
 def test_tf32_rounds_its_operands_and_no_more(name, device):
     fusion = FUSIONS[name]
     inputs = fusion.inputs(torch.float32, device)
@@ -152,7 +176,7 @@ def test_siblings_of_two_shapes_share_a_launch(split, counted, launches, device)
     assert max(map(relative_error, *planned.run(schedule), expected)) < FLOORS[torch.float32]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", quick(TARGETS, "sm90"))
 def test_every_template_builds_for_every_target(target):
     names = ["geglu", "conv_block", "depthwise", "layer_norm", "attention_40", "gather"]
     counts = [len(FUSIONS[name].shapes) for name in names]
@@ -187,6 +211,7 @@ def test_every_template_builds_for_every_target(target):
         (lambda x, w: x.relu().expand(32, -1) @ w, [(1, 2048), (2048, 48)]),
     ],
 )
+@pytest.mark.slow_on_cpu
 def test_a_long_vector_can_be_a_tile_of_a_dot(function, shapes, target, device):
     inputs = [torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes]
     planned = Planned(function, inputs)
@@ -198,8 +223,10 @@ def test_a_long_vector_can_be_a_tile_of_a_dot(function, shapes, target, device):
     assert build.tensor_cores
 
 
-@pytest.mark.parametrize("target", ["sm90", "gfx942"])
-@pytest.mark.parametrize("name", ["matmul_layer_norm", "feed_forward", "vectors_matrix"])
+@pytest.mark.parametrize("target", quick(["sm90", "gfx942"], "sm90"))
+@pytest.mark.parametrize(
+    "name", quick(["matmul_layer_norm", "feed_forward", "vectors_matrix"], "feed_forward")
+)
 def test_the_forms_that_only_the_tuner_picks_build(name, target):
     fusion = FUSIONS[name]
     planned = Planned(fusion.function, fusion.inputs(torch.float16), **fusion.choices)
@@ -229,6 +256,7 @@ def test_a_carried_norm_needs_no_launch(norm, split, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int8, torch.uint8], ids=str)
+@pytest.mark.slow_on_cpu
 def test_a_split_reduction_keeps_its_type(dtype, device):
     def function(x):
         total = x.var((1, 3)) if x.is_floating_point() else x.sum((1, 3), dtype=dtype)

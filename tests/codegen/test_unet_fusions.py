@@ -13,6 +13,7 @@ from fuser.report.plan import Plan
 from fuser.runtime.schedule import Generated
 from fuser.targets.config import Config
 from tests.running import FLOORS, Planned, relative_error
+from tests.sampling import quick
 
 
 def conv(x, w):
@@ -56,6 +57,7 @@ def check(function, shapes, device, expected_templates, **options):
     ("channels", "groups", "image"),
     [(70, 7, (8, 24)), (128, 1, (16, 8)), (192, 3, (8, 8)), (24, 1, (8, 16)), (20, 20, (8, 8))],
 )
+@pytest.mark.slow_on_cpu
 def test_a_conv_writes_the_moments_that_its_norm_merges(channels, groups, image, device):
     def function(x, w, time, gain):
         y = conv(x, w) + time[..., None, None] + 50
@@ -122,6 +124,7 @@ def test_producers_write_their_slices_of_a_concatenation(axis, first, launches, 
     torch.testing.assert_close(*planned.run(planned.schedule), function(*inputs))
 
 
+@pytest.mark.slow_on_cpu
 def test_a_shortcut_is_summed_into_the_last_conv(device):
     def function(h, w, bias, x, shortcut, its_bias):
         return (F.conv2d(x, shortcut, its_bias) + F.conv2d(h, w, bias, padding=1)).relu()
@@ -138,7 +141,7 @@ def test_a_cast_that_the_program_spells_keeps_a_shortcut_apart():
     assert templates(Planned(function, inputs).schedule) == ["conv", "conv"]
 
 
-@pytest.mark.parametrize("image", [(3, 5), (8, 8)])
+@pytest.mark.parametrize("image", quick([(3, 5), (8, 8)], (3, 5)))
 def test_frozen_upsampling_does_four_ninths_of_the_work(image, device):
     layers = nn.Upsample(scale_factor=2), nn.Conv2d(16, 24, 3, padding=1), nn.GroupNorm(4, 24)
     model = (
@@ -155,6 +158,7 @@ def test_frozen_upsampling_does_four_ninths_of_the_work(image, device):
 
 
 @pytest.mark.parametrize("width", [16, 40])
+@pytest.mark.slow_on_cpu
 def test_a_short_attention_can_compute_its_own_queries(width, device):
     def function(x, w, bias, k, v):
         q = F.linear(x, w / 8, bias).unflatten(-1, (3, width)).transpose(1, 2)

@@ -32,6 +32,7 @@ def assert_halves_the_activations(model, inputs=None):
             assert node.dtype == torch.float32
 
 
+@pytest.mark.slow_on_cpu
 def test_a_narrow_v_diffusion_is_close_to_fp32(device):
     model, inputs = seeded(partial(narrow_v_diffusion, 8, 24), str(device), torch.float32)
     result = fuser.compile(model, tune="off", precision="fp16")(*inputs)
@@ -39,6 +40,7 @@ def test_a_narrow_v_diffusion_is_close_to_fp32(device):
     assert relative_error(result, model.cpu()(*(x.cpu() for x in inputs))) < 1e-2
 
 
+@pytest.mark.slow
 def test_a_narrow_v_diffusion_stores_half_the_bytes():
     assert_halves_the_activations(
         *seeded(partial(narrow_v_diffusion, 8, 24), "meta", torch.float32)
@@ -53,6 +55,7 @@ def test_the_linalg_export_is_close_to_its_expected_result(shared):
     assert relative_error(result, torch.from_numpy(expected)) < 2e-3
 
 
+@pytest.mark.slow
 def test_the_linalg_program_stores_half_the_bytes(shared):
     path = shared / "programs" / "v_diffusion.linalg.mlir"
     assert_halves_the_activations(fuser.read(path, weights="random", partial=True))

@@ -23,6 +23,7 @@ from fuser.targets import TARGETS
 from fuser.tuning.trial import Trial
 from perf.workloads import WORKLOADS, seeded
 from tests.running import backend_for, relative_error
+from tests.sampling import quick
 
 WIDTH, TOKENS = 256, 1100
 IN_FP8 = {"freeze": True, "precision": "fp8"}
@@ -84,7 +85,9 @@ def device(device, monkeypatch):
     return device
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", quick([torch.float16, torch.bfloat16, torch.float32], torch.float16), ids=str
+)
 def test_a_block_is_close_to_fp16(dtype, device):
     model, (x,) = case(Block, device, dtype)
     fast = fuser.compile(model, tune="off", **IN_FP8)
@@ -220,7 +223,7 @@ def test_the_interpreter_rounds_to_nearest_even_and_saturates(dtype):
     torch.testing.assert_close(back, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.parametrize("target", quick(["sm90", "gfx942"], "sm90"))
 def test_the_tuner_accepts_its_groups(target, monkeypatch):
     monkeypatch.delenv("FUSER_CHECK_MEMORY")
     schedule = fuser.explain(*case(FeedForward, "meta"), target=target, **IN_FP8).schedule
@@ -253,6 +256,7 @@ def test_large_tiles_take_it(offer):
         pytest.param("gfx950", r"v_mfma\S*(_fp8_fp8|_f8f6f4)", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_it_builds_to_fp8_tensor_core_instructions(target, instruction):
     # Neither size is a multiple of a tile's, so that loads are masked.
     model, inputs = case(lambda: normed(656, 1280), "meta", shape=(4000, 656))

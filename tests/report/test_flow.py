@@ -53,6 +53,7 @@ def test_readers_that_stay_apart_for_one_reason_are_told_together():
     assert stop.readers == schedule.steps[1:]
 
 
+@pytest.mark.slow
 def test_every_step_of_a_unet_stops_for_a_reason_or_writes_the_result():
     model, inputs = seeded(lambda: NARROW_UNETS["sd15_unet"](16, 16), "meta", torch.float16)
     schedule = fuser.explain(model, inputs).schedule

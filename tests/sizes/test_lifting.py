@@ -16,6 +16,7 @@ from fuser.targets.config import Config
 from tests.codegen.test_templates import schedules
 from tests.fusions import FUSIONS
 from tests.running import FLOORS, Planned, relative_error
+from tests.sampling import quick
 
 
 def wholly_general(schedule, target=None):
@@ -37,7 +38,18 @@ def portable(planned, template):
     ]
 
 
-@pytest.mark.parametrize("name", FUSIONS)
+@pytest.mark.parametrize(
+    "name",
+    quick(
+        FUSIONS,
+        "geglu",
+        "conv_strided_dilated",
+        "layer_norm",
+        "group_norm",
+        "causal_grouped_attention",
+        "gather",
+    ),
+)
 def test_values(name, device):
     fusion = FUSIONS[name]
     inputs = fusion.inputs(torch.float32, device)
@@ -58,7 +70,7 @@ def test_float64_numbers_keep_their_precision(name, device):
     assert relative_error(result, fusion.function(*inputs)) < FLOORS[torch.float64]
 
 
-QUICK = {("matmul", "sm90"), ("masked_attention", "gfx942"), ("layer_norm", "sm90")}
+QUICK = {("matmul", "sm90")}
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_a_small_weight_may_reach_past_2_gib_by_its_strides():
     assert not kernel_of(layer, halves((64, 64))).near
 
 
+@pytest.mark.slow
 def test_each_knob_reaches_the_compiler_and_the_key():
     kernel = kernel_of(F.linear, halves((4096, 4096), (4096, 4096)))
     plain = replace(kernel.config, waves=0, mfma=16, kpack=1)
@@ -50,6 +51,7 @@ def test_each_knob_reaches_the_compiler_and_the_key():
     assert shapes == [{"16x16"}, {"16x16"}, {"32x32"}, {"16x16"}]
 
 
+@pytest.mark.slow
 def test_a_long_epilogue_gets_a_tile_that_leaves_it_registers():
     inputs = halves((8190, 1280), (5120, 1280), (5120,))
     plan = fuser.explain(lambda *xs: F.gelu(F.linear(*xs)), inputs, target="gfx942")
