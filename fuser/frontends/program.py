@@ -138,7 +138,9 @@ class Program:
 
         return Capture(
             graph=graph,
-            weights=LazyWeights(graph, trace.load, trace.spare, random=self.random_weights),
+            weights=LazyWeights(
+                graph, trace.load, list(trace.stored.values()), random=self.random_weights
+            ),
             rebuild=rebuild,
             result_strides=tuple(contiguous_strides(node.shape) for node in outputs),
             writes=tuple(inputs.index(written) for written in trace.writes),

@@ -31,8 +31,8 @@ class Trace:
         self.checks: list[Check] = []
         # The new value of each argument that the program changes in place.
         self.writes: dict[Input, Node] = {}
-        # Weights that only another size may need. They are loaded with the rest.
-        self.spare: list[Weight] = []
+        # The weights in files. All are loaded together, since another size may need any of them.
+        self.stored: dict[str, Weight] = {}
         self._weights: dict[str, tuple[Weight, Finder]] = {}
         self._inline: dict[Node, Tensor] = {}
         # What `value_of` has failed on, so that asking often does not walk the graph often.
@@ -43,12 +43,13 @@ class Trace:
         weight, _ = self._weights.setdefault(name, (ops.weight(name, shape, dtype), find))
         if (weight.shape, weight.dtype) != (tuple(shape), dtype):
             raise FuserError(f"the weight {name!r} is declared with two different types")
+        self.stored[name] = weight
         return weight
 
     def inline_weight(self, name: str, data: Tensor) -> Weight:
         """A weight written in the program. A splat is spread out only when a run needs it."""
         weight = self.weight(name, tuple(data.shape), data.dtype, lambda _: data.contiguous())
-        self._inline[weight] = data
+        self._inline[self.stored.pop(name)] = data
         return weight
 
     def literal(self, name: str, data: Tensor) -> Node:

@@ -112,6 +112,9 @@ class Constants:
         self, decode: Callable[..., Any], arguments: dict[str, Any], results: list[tuple[str, Type]]
     ) -> list[Node]:
         """Weights that `decode` computes from constants, when a run first needs them."""
+        for value in arguments.values():
+            if isinstance(value, Weight):  # only the decoded values are kept
+                self.trace.stored.pop(value.name, None)
 
         @cache
         def values() -> list[Tensor]:

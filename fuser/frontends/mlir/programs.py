@@ -1,6 +1,7 @@
 """A `Program` for each public function of an MLIR file."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,9 @@ def _program(function: Function, resolver: Resolver, archive: Archive) -> Progra
     def lower(trace: Trace, inputs: Sequence[Input]) -> list[Node]:
         try:
             results = Interpreter(resolver, trace, archive).call(function, inputs)
+            for each in summary.parameters:  # those of branches that these sizes do not take
+                with suppress(FuserError):
+                    trace.weight(each.parameter or "", each.type.shape, each.type.dtype, archive)
             typed = zip(results, function.result_types, strict=True)
             return [_result(item, type) for value, type in typed for item in _flattened([value])]
         except EndOfText as end:

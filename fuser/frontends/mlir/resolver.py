@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fuser.errors import FuserError
 from fuser.frontends.limits import DEEPEST_NESTING
 from fuser.frontends.mlir.module import Function, Module
-from fuser.frontends.mlir.records import Operation, Region, Symbol
+from fuser.frontends.mlir.records import Elements, Operation, Region, Symbol
 from fuser.frontends.mlir.registry import Lowering, lowering_for
 
 CALLS = ("func.call", "util.call", "stablehlo.composite", "mhlo.composite")
@@ -28,12 +28,15 @@ class Summary:
     """What a region needs. `size` counts ops, and `depth` regions, with every call inlined."""
 
     unsupported: dict[str, str] = field(default_factory=dict)
+    # The named parameters that its ops, or the globals that they load, refer to.
+    parameters: dict[Elements, None] = field(default_factory=dict)
     size: int = 0
     depth: int = 0
 
     def include(self, other: "Summary") -> None:
         for what, place in other.unsupported.items():
             self.unsupported.setdefault(what, place)
+        self.parameters |= other.parameters
         self.size += other.size
         self.depth = max(self.depth, other.depth + 1)
 
@@ -59,6 +62,7 @@ class Resolver:
                 continue
             for what in self._faults(op):
                 summary.unsupported.setdefault(what, self.module.place(op.offset))
+            summary.parameters |= dict.fromkeys(self._parameters(op))
             callee = self._callee(op)
             if depth < DEEPEST_NESTING:
                 for inner in op.regions:
@@ -71,6 +75,13 @@ class Resolver:
                     place=self.module.place(op.offset),
                 )
         return summary
+
+    def _parameters(self, op: Operation) -> list[Elements]:
+        values = list(op.attributes.values())
+        for symbol in op.attributes.values():
+            if isinstance(symbol, Symbol) and (declared := self.module.globals.get(symbol.name)):
+                values += [*declared.positional, *declared.attributes.values()]
+        return [x for x in values if isinstance(x, Elements) and x.parameter is not None]
 
     def _callee(self, op: Operation) -> Function | None:
         symbol = op.attributes.get("callee") if op.name in CALLS else None

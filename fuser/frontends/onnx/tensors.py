@@ -89,7 +89,6 @@ class Storage:
             node = trace.literal(name, _decoded(tensor, dtype))
         else:
             node = trace.weight(name, shape, dtype, lambda _: self._read(tensor, dtype))
-            trace.spare.append(node)
         return node if has_dtype(type) else Widened(node, type)
 
     def _read(self, tensor: TensorProto, dtype: torch.dtype) -> Tensor:

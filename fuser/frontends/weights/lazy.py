@@ -30,7 +30,8 @@ class Missing(FuserError):
 class LazyWeights(Mapping[str, Tensor]):
     """A graph's weights by name. Reading one loads them all, and reports every fault at once.
 
-    Planning reads only the names. With `random`, the weights that `find` lacks get seeded values.
+    Planning reads only the names. `spare` weights are loaded too, for graphs of other sizes. With
+    `random`, the weights that `find` lacks get seeded values.
     """
 
     def __init__(

@@ -116,6 +116,29 @@ def test_once_loaded_the_file_does_not_matter_at_any_size(tmp_path, kind, after)
     assert (fast(x).tolist(), fast(torch.ones(3, 2)).tolist()) == ([3], [3, 3, 3])
 
 
+def test_a_weight_that_the_first_size_does_not_use_is_read_too(tmp_path):
+    (tmp_path / "m.mlir").write_text("""
+    util.global private @w = #stream.parameter.named<"model"::"w"> : tensor<2xf32>
+    func.func @main(%x: tensor<?x2xf32>) -> tensor<?xf32> {
+      %rows = stablehlo.get_dimension_size %x, dim = 0 : (tensor<?x2xf32>) -> tensor<i32>
+      %one = stablehlo.constant dense<1> : tensor<i32>
+      %single = stablehlo.compare EQ, %rows, %one : (tensor<i32>, tensor<i32>) -> tensor<i1>
+      %v = "stablehlo.if"(%single) ({
+        %c = flow.tensor.constant #flow.parameter.named<"model"::"c"> : tensor<2xf32>
+        stablehlo.return %c : tensor<2xf32>
+      }, {
+        %w = util.global.load @w : tensor<2xf32>
+        stablehlo.return %w : tensor<2xf32>
+      }) : (tensor<i1>) -> tensor<2xf32>
+      %y = stablehlo.dot %x, %v : (tensor<?x2xf32>, tensor<2xf32>) -> tensor<?xf32>
+      return %y : tensor<?xf32>
+    }""")
+    save_file({"w": torch.tensor([1.0, 2.0]), "c": torch.ones(2)}, tmp_path / "m.safetensors")
+    fast = fuser.compile(tmp_path / "m.mlir", (torch.ones(1, 2),))
+    (tmp_path / "m.safetensors").write_bytes(b"")
+    assert fast(torch.ones(2, 2)).tolist() == [3, 3]
+
+
 def test_explain_reads_no_weights_and_sizes_share_one_copy(tmp_path):
     (tmp_path / "m.mlir").write_text(WEIGHTED)
     save_file({"w": torch.ones(2)}, tmp_path / "m.safetensors")
