@@ -1,8 +1,7 @@
 """What the backend knows about each node of a Dynamo graph, and how it runs one."""
 
 import enum
-from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import fx
 from fuser.compat.pytorch import storage_id
 from fuser.frontends.aten.recorder import Op, Slot
 from fuser.frontends.aten.structure import tensors_in
-from fuser.frontends.fallbacks import Autocast, ambient_autocast, autocasting
+from fuser.frontends.fallbacks import Autocast, ambient_autocast
 
 
 class Kind(enum.Enum):
@@ -25,19 +24,6 @@ class Kind(enum.Enum):
     LATE = enum.auto()  # in PyTorch, after the plan around it: a check, or a change of mode
 
 
-@dataclass(frozen=True)
-class Modes:
-    """The grad mode and the autocast state."""
-
-    grad: bool = field(default_factory=torch.is_grad_enabled)
-    autocast: Autocast = field(default_factory=ambient_autocast)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with torch.set_grad_enabled(self.grad), autocasting(self.autocast):
-            yield
-
-
 @dataclass
 class Info:
     """What fake propagation found for one node."""
@@ -45,7 +31,8 @@ class Info:
     # Fake tensors and symbolic numbers.
     value: Any = None
     kind: Kind = Kind.EAGER
-    modes: Modes = field(default_factory=Modes)
+    grad: bool = field(default_factory=torch.is_grad_enabled)
+    autocast: Autocast = field(default_factory=ambient_autocast)
     device: Any = None
     ops: list[Op] = field(default_factory=list)
     # The slots of its tensor operands, as it found them, and of its result.

@@ -67,8 +67,9 @@ def _on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
         return None
     wide = result.dtype
     if name in _COMPARISONS:
-        operands = fx.map_arg((*node.args, *node.kwargs.values()), example)
-        wide = torch.result_type(*map(_without_symbols, operands))
+        (tensor,) = tensors_in(operands := examples_in(node.all_input_nodes))
+        number = 0.0 if torch.SymFloat in map(type, operands) else 0
+        wide = torch.result_type(torch.empty(1, dtype=tensor.dtype, device="meta"), number)
     elif wide.is_floating_point and wide.itemsize < 4:
         wide = torch.float32
     if wide.is_complex or wide == torch.bool or {*node.kwargs} - {"min", "max", "value", "other"}:
@@ -85,10 +86,3 @@ def _on_tensors(node: fx.Node) -> Callable[..., Tensor] | None:
         return args[0].copy_(value) if name in _IN_PLACE else value.to(result.dtype)
 
     return on_tensors
-
-
-def _without_symbols(value: Any) -> Any:
-    """A value that promotes as this one does."""
-    if isinstance(value, Tensor):
-        return torch.empty([1] * value.ndim, dtype=value.dtype, device="meta")
-    return 0.0 if isinstance(value, float | torch.SymFloat) else 0

@@ -1,39 +1,28 @@
 """A partition: a run of a graph's nodes that one plan serves."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from fuser.backend.gradients import Recomputed, Results
 from fuser.backend.nodes import info, requires_grad, run, storages
 from fuser.backend.runner import Session
 from fuser.backend.source import PartitionTrace, Refused
 from fuser.compat import dynamo
+from fuser.frontends.fallbacks import autocasting
 
 
 class Partition:
-    """A function from the values of `inputs` to those of `outputs`.
+    """A function from a trace's inputs to its outputs. `written` is all that the graph changes."""
 
-    `earlier` are the nodes that have values by then, and `written` all that the graph overwrites.
-    """
-
-    def __init__(
-        self,
-        nodes: Sequence[fx.Node],
-        outputs: Sequence[fx.Node],
-        earlier: Iterable[fx.Node],
-        written: set[int],
-        session: Callable[[], Session],
-    ) -> None:
-        self._nodes, self._outputs, self._session = nodes, outputs, session
-        self._trace = PartitionTrace(nodes, outputs, earlier)
-        self.inputs = self._trace.inputs
-        self._without_grad = [n for n in self._trace.slots if not requires_grad(self.inputs[n])]
-        self._requires_grad = list(map(requires_grad, outputs))
+    def __init__(self, trace: PartitionTrace, written: set[int], session: Callable[[], Session]):
+        self._trace, self._session = trace, session
+        self._without_grad = [n for n in trace.slots if not requires_grad(trace.inputs[n])]
+        self._requires_grad = list(map(requires_grad, trace.outputs))
         self._is_differentiable = any(self._requires_grad)
-        self._constant = {n for n in self._trace.static if not storages([self.inputs[n]]) & written}
+        self._constant = {n for n in trace.static if not storages([trace.inputs[n]]) & written}
 
     def run(self, *inputs: Any) -> Results:
         try:
@@ -65,8 +54,8 @@ class Partition:
         return Recomputed.apply(lambda: self._fused(inputs), again, self._requires_grad, *kept)
 
     def _in_pytorch(self, inputs: Sequence[Any]) -> Results:
-        values = dict(zip(self.inputs, inputs, strict=True))
-        for node in self._nodes:
-            with info(node).modes.applied():
+        values = dict(zip(self._trace.inputs, inputs, strict=True))
+        for node in self._trace.nodes:
+            with torch.set_grad_enabled(info(node).grad), autocasting(info(node).autocast):
                 values[node] = run(node, values)
-        return tuple(values[node] for node in self._outputs)
+        return tuple(values[node] for node in self._trace.outputs)

@@ -13,6 +13,7 @@ from fuser.backend.numbers import put_numbers_in_tensors
 from fuser.backend.partition import Partition
 from fuser.backend.propagation import Propagation
 from fuser.backend.runner import Session
+from fuser.backend.source import PartitionTrace
 from fuser.compat import dynamo
 
 _log = logging.getLogger(__package__)
@@ -71,8 +72,9 @@ class _Partitioner:
         outputs = [node for node in fused if node in bases]
         needed = upstream([*outputs, *(node for node in fused if info(node).writes)], members)
         if nodes := [node for node in run if node in needed]:
-            partition = Partition(nodes, outputs, self._copies, self._written, self._session)
-            results = self.outer.call_function(partition.run, (*map(self._copy, partition.inputs),))
+            trace = PartitionTrace(nodes, outputs, self._copies)
+            partition = Partition(trace, self._written, self._session)
+            results = self.outer.call_function(partition.run, (*map(self._copy, trace.inputs),))
             for position, node in enumerate(outputs):
                 self._copies[node] = self.outer.call_function(operator.getitem, (results, position))
         for node in leaving:
@@ -87,8 +89,7 @@ class _Run:
         # The storages that it has made, and those that it has made or changed.
         self.made: set[int] = set()
         self._touched: set[int] = set()
-        # What must wait for its plan, and the results that the caller may hook.
-        self._pending: set[fx.Node] = set()
+        # The results that the caller may hook.
         self._exposed: set[fx.Node] = set()
         self._device: torch.device | None = None
 
@@ -99,17 +100,15 @@ class _Run:
             self.made |= storages([node]) - found.writes
             self._touched |= storages([node]) | found.writes
             self._device = found.device
-        if found.kind is Kind.FUSED or not self._pending.isdisjoint(node.all_input_nodes):
-            self._pending.add(node)
         if is_returned and requires_grad(node):
             self._exposed.add(node)
 
     def ends_before(self, node: fx.Node) -> bool:
         found, operands = info(node), node.all_input_nodes
         if found.kind is Kind.EARLY:
-            memory, modes = storages(operands), info((self.nodes or [node])[0]).modes
-            waits = self._pending.intersection(operands) or self._touched & memory
-            return bool(waits or (memory and modes != found.modes))
+            memory, first = storages(upstream(operands, self.nodes)), info([*self.nodes, node][0])
+            has_other_modes = (first.grad, first.autocast) != (found.grad, found.autocast)
+            return bool(memory and (has_other_modes or memory & self._touched))
         if found.kind is Kind.FUSED and self._device not in (None, found.device):
             return True
         # Autograd must itself see a change to an input, and each reader of an exposed result.
@@ -121,6 +120,6 @@ class _Run:
 
 def _recorded_writes(node: fx.Node) -> set[int]:
     """The storages whose change by the node autograd records."""
-    if not (info(node).writes and info(node).modes.grad):
+    if not (info(node).writes and info(node).grad):
         return set()
     return info(node).writes & storages(filter(requires_grad, node.all_input_nodes))

@@ -54,9 +54,8 @@ class Propagation:
                 found.value = pytree.tree_map_only(Tensor, self._unaliased, example(node))
             elif isinstance(found.value, Tensor):
                 found.slots[node] = self._recorder.slot(found.value)
-                # An op that works in place returns its operand, and so does an idle dropout.
-                for operand in node.all_input_nodes:
-                    if info(operand).value is found.value:
+                for operand in node.all_input_nodes if found.writes else ():
+                    if info(operand).value is found.value:  # as an in-place op returns it
                         node.replace_all_uses_with(operand)
 
     def _unaliased(self, like: Tensor) -> Any:
@@ -77,10 +76,8 @@ class Propagation:
             return "fuser cannot look inside it"
         if _is_item(node) and info(node.all_input_nodes[0]).kind in (Kind.EAGER, Kind.EARLY):
             return Kind.EARLY
-        results, operands = (
-            tensors_in(example(node)),
-            pytree.tree_leaves([*_operands(node).values()]),
-        )
+        results = tensors_in(example(node))
+        operands = pytree.tree_leaves([*_operands(node).values()])
         if any(x is _NOT_PLAIN for x in operands) or not all(map(_is_plain, results)):
             return "it has a tensor that is sparse, wrapped or of a subclass"
         leaves = (t for t in results if t.requires_grad and t.is_leaf and not t._is_view())
@@ -113,7 +110,7 @@ class Propagation:
             found.device = info(node.all_input_nodes[0]).device
             return info(node.all_input_nodes[0]).kind
         found.device, known = next(iter(devices), torch.device("cpu")), set(map(storage_id, read))
-        given = [storage_id(t) for t in results if not (found.writes and _is_among(t, read))]
+        given = [storage_id(t) for t in results if not (found.writes and id(t) in map(id, read))]
         if not found.writes and known.issuperset(given):
             is_free = given or not read or name_of(node).partition(".")[0] in _SIZES
             return Kind.FREE if is_free else "it gives no tensor"
@@ -176,7 +173,3 @@ def _draws(op: Op) -> bool:
     arguments = named_arguments(op.target, op.args, op.kwargs)
     switches = ["train", "training", "dropout", "dropout_p", *["p"] * ("train" in arguments)]
     return all(arguments.get(name) != 0 for name in switches)
-
-
-def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
-    return any(tensor is other for other in others)

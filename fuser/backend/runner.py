@@ -62,7 +62,7 @@ class Runner:
         self._arguments = _picker([n for n in trace.slots if n not in static])
         self._root = Dispatcher(PartitionSource(trace, {}, set()), options)
         self.bindings: dict[Hashable, _Binding] = {}
-        self._replacements, self._refused, self._logged = Counter[int](), set[Hashable](), False
+        self._replacements, self._refused = Counter[int](), set[Hashable]()
         self.plan: Plan | None = None
         runners[next(_numbers)] = self
 
@@ -95,9 +95,7 @@ class Runner:
             if not isinstance(error, OverlapError):
                 return error if isinstance(error, FuserError) else told(error)
         level = logging.INFO if isinstance(error, Refused | OverlapError) else logging.WARNING
-        if not self._logged:
-            _log.log(level, "a partition runs in PyTorch: %s", error)
-        self._logged = True
+        _log.log(level, "a partition runs in PyTorch: %s", error)
         return Refused(str(error))
 
     def _bind(self, key: Hashable, inputs: Sequence[Any], session: Session) -> tuple[Any, Any]:

@@ -35,7 +35,8 @@ class PartitionTrace:
         own, found = set(nodes), list(map(info, nodes))
         read = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in own)
         self.ops = [op for each in found for op in each.ops]
-        self.outputs = [info(node).slots[node] for node in outputs]
+        self.nodes, self.outputs = nodes, outputs
+        self.results = [info(node).slots[node] for node in outputs]
         self.device = next(each.device for each in found if each.kind is Kind.FUSED)
         self.writes = {storage for each in found for storage in each.writes}
         first = {node: slot for each in reversed(found) for node, slot in each.slots.items()}
@@ -81,7 +82,7 @@ class PartitionSource(Source):
         }
         try:
             self._require_traced(tensors, sizes)
-            whole = Trace(trace.ops, arguments, weights, trace.outputs, trace.device)
+            whole = Trace(trace.ops, arguments, weights, trace.results, trace.device)
             return whole.imported(self._weights, sizes.concrete)
         except FuserError as error:
             raise Refused(error.cause, place=error.place) from error

@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -19,10 +18,11 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator
-from torch._subclasses import FakeTensorMode
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.autograd import forward_ad
 from torch.nn.modules import module
+
+from fuser.compat.pytorch import FakeTensorMode, patched_in_this_thread
 
 MODE_CHANGES = (torch._C._set_grad_enabled, _enter_autocast, _exit_autocast)
 # Each thread numbers its autograd nodes in order.
@@ -127,7 +127,7 @@ class _CodeGuard:
 
 
 def _convert_strictly(convert: Callable[..., Any], frame: Any, *args: Any) -> Any:
-    """Under Dynamo's compile lock, the patches reach no other compile."""
+    """Converts a frame with `_STRICT_CONFIG`, and with patches that add the missing guards."""
     functions: set[FunctionType] = set()
     classes: set[type] = set()
 
@@ -152,17 +152,13 @@ def _convert_strictly(convert: Callable[..., Any], frame: Any, *args: Any) -> An
     ]
     with convert_frame.compile_lock, config.patch(_STRICT_CONFIG), contextlib.ExitStack() as stack:
         for owner, name, patch in patches:
-            wrapper = _around(getattr(owner, name), patch)
-            stack.enter_context(mock.patch.object(owner, name, wrapper))
+            wrapper = functools.partial(patch, getattr(owner, name))
+            stack.enter_context(patched_in_this_thread(owner, name, wrapper))
         result = convert(frame, *args)
     if result.guarded_code:
         root = result.guarded_code.guard_manager.root
         root.add_lambda_guard(_CodeGuard(functions, classes), ["the code is unchanged"], None)
     return result
-
-
-def _around(original: Any, patch: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: patch(original, *args, **kwargs)
 
 
 def _get_item(original: Any, table: Any, tx: Any, key: Any) -> Any:

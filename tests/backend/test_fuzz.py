@@ -19,7 +19,7 @@ def aliases(tensors):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 200), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(1), pytest.param(range(1, 200), marks=pytest.mark.slow)], ids=str
 )
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @torch.no_grad()

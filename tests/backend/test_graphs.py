@@ -19,6 +19,12 @@ from tests.backend.checking import CLOSE, check, compiled, ops_in_pytorch
 from tests.frontends.aten.checking import assert_same
 from tests.hazards import CASES
 
+# The one left out is about a GPU's grid, and is slow in the interpreter.
+HAZARDS = [
+    pytest.param(name, marks=[pytest.mark.slow] if number % 4 else [])
+    for number, name in enumerate(CASES)
+    if name != "bmm_batch_70000"
+]
 LOOSE = {"rtol": 3e-2, "atol": 3e-2}
 
 
@@ -26,6 +32,7 @@ def mlp(device="cpu"):
     return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4), nn.LayerNorm(4)).to(device)
 
 
+@pytest.mark.slow
 def test_it_is_found_with_no_import_of_fuser(nothing_runs):
     script = """
 import sys, torch
@@ -67,9 +74,8 @@ def test_each_side_of_a_graph_break_is_compiled(device, runs):
     assert len(runs) == 4 and len(set(runs)) == 3
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "bmm_batch_70000"])
+@pytest.mark.parametrize("name", HAZARDS)
 def test_a_hazard_matches_eager(name, runs):
-    """The one left out is about a GPU's grid, and is slow in the interpreter."""
     (model, inputs), (eager, eager_inputs) = CASES[name](), CASES[name]()
     tolerance = 1e-2 if inputs[0].dtype == torch.float16 else 1e-3
     limits = {"rtol": tolerance, "atol": tolerance}

@@ -169,6 +169,7 @@ def test_what_a_call_changes_is_not_frozen(change):
         torch.testing.assert_close(fast(x), models[1](x), **CLOSE)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_pytorchs_own_layers_are_compiled_after_a_graph_break(runs):
     model = nn.Transformer(8, 2, 1, 1, 8, batch_first=True).eval()

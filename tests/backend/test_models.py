@@ -35,21 +35,15 @@ def check_generation(model, prompt, tokens, close=CLOSE, **options):
     torch.testing.assert_close(actual.logits, expected.logits, **close)
 
 
-@pytest.mark.parametrize(
-    ("cache", "tokens"),
-    [
-        ("dynamic", 3),
-        pytest.param("dynamic", 12, marks=pytest.mark.slow),
-        pytest.param("static", 12, marks=pytest.mark.slow),
-    ],
-)
-def test_distilgpt2_generates_eagers_tokens(cache, tokens, device, runs):
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_distilgpt2_generates_eagers_tokens(cache, device, runs):
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("Fused kernels", return_tensors="pt")
     close = {"rtol": 1e-4, "atol": 1e-3}
-    check_generation(model, prompt.to(device), tokens, close, cache_implementation=cache)
-    assert len(runs) >= tokens and fallbacks(runs) == []
+    check_generation(model, prompt.to(device), 12, close, cache_implementation=cache)
+    assert len(runs) >= 12 and fallbacks(runs) == []
 
 
 def llama():
@@ -67,22 +61,17 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
-@pytest.mark.parametrize("build", [llama, pytest.param(t5, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [llama, t5])
 def test_with_a_static_cache_each_token_is_one_plan(build, runs, traces):
     check_generation(build(), PADDED, 8, cache_implementation="static")
     assert len(runs) == 8 and fallbacks(runs) == []
     assert len(traces) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("build", "options"),
-    [
-        (llama, {}),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(llama, {"num_beams": 2}), (mistral, {}), (t5, {})]
-        ),
-    ],
+    ("build", "options"), [(llama, {}), (llama, {"num_beams": 2}), (mistral, {}), (t5, {})]
 )
 def test_with_a_growing_cache_a_new_length_needs_no_plan(build, options, runs, bindings):
     model, bound = build(), []
@@ -92,6 +81,21 @@ def test_with_a_growing_cache_a_new_length_needs_no_plan(build, options, runs, b
     assert any(node.shape == model.lm_head.weight.shape for node in runs[-1].schedule.graph.weights)
 
 
+@torch.no_grad()
+def test_the_work_on_a_growing_cache_is_left_to_pytorch(runs, bindings):
+    def step(cache, x):
+        cache = torch.cat([cache, (x.sin() + x).tanh()])
+        return cache, (cache.sum(0).cos() * x).exp().sqrt()
+
+    fast, cache, x = compiled(step, dynamic=True), torch.randn(2, 5), torch.randn(1, 5)
+    for _ in range(4):
+        expected = step(cache, x)
+        cache, y = fast(cache, x)
+        torch.testing.assert_close((cache, y), expected, **CLOSE)
+    assert (len(runs), len(bindings)) == (2 * 4, 2)
+
+
+@pytest.mark.slow
 def test_transformers_own_compile_config_reads_a_static_cache_in_place(runs):
     model, config = llama().eval(), transformers.CompileConfig(backend="fuser")
     config._compile_all_devices = True  # otherwise only on a GPU

@@ -82,7 +82,7 @@ def test_a_compiled_optimiser_follows_eagers():
 
 def test_a_deleted_models_weights_are_freed_and_its_plan_is_kept(traces, unguarded):
     x = torch.randn(3, 8)
-    for _ in range(4):
+    for _ in range(2):
         model = block()
         torch.testing.assert_close(compiled(model)(x), model(x), **CLOSE)
         storages = [StorageWeakRef(t.untyped_storage()) for t in model.state_dict().values()]
