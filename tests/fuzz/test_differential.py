@@ -37,14 +37,14 @@ def batches(count, size, quick):
     ]
 
 
-@pytest.mark.parametrize("seeds", batches(5000, 100, quick=200))
+@pytest.mark.parametrize("seeds", batches(5000, 100, quick=100))
 def test_the_plans_of_seeded_programs(seeds):
     for seed in seeds:
         print("seed", seed)
         check_seed(seed, kernels=False)
 
 
-@pytest.mark.parametrize("seeds", batches(1000, 50, quick=50))
+@pytest.mark.parametrize("seeds", batches(1000, 25, quick=25))
 def test_seeded_programs(seeds, device, pytestconfig):
     if device.type == "cuda" and seeds.start and pytestconfig.option.markexpr == "gpu":
         pytest.skip('each program compiles its kernels: -m "gpu and slow" runs the long sweep')

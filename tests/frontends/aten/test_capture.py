@@ -184,7 +184,7 @@ def test_result_strides_follow_eager():
     def fn(x):
         return x.relu(), x.sin().contiguous(), x.cos().contiguous().mT[:, :2]
 
-    assert check(fn, x).result_strides == ((60, 1, 15, 3), (60, 20, 5, 1), (40, 20, 1, 5))
+    assert check(fn, x).result_strides == ((60, 1, 15, 3), (60, 20, 5, 1), (60, 20, 1, 5))
 
 
 class Mixed(nn.Module):

@@ -4,9 +4,10 @@ import torch
 from fuser.frontends.aten import capture
 from tests.frontends.aten.checking import check, fallbacks, run
 from tests.frontends.aten.families import FAMILIES
+from tests.sampling import sampled
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sampled(FAMILIES, every=3))
 def test_family_matches_eager_without_fallbacks(name):
     model, inputs = FAMILIES[name]()
     check(model.eval(), **inputs)

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from fuser.compat.pytorch import OpOverload
 from fuser.frontends.aten.table import (  # noqa: F401  (importing a family registers it)
     activations,
     arithmetic,

@@ -43,7 +43,7 @@ def lower_complex(op: Any, arguments: Arguments, lower: Callable[[Any, Arguments
     name, values = op.overloadpacket.__name__, list(arguments.values())
     if name in _WHOLE:
         return _WHOLE[name](*values)
-    data = [x for x in leaves(values) if isinstance(x, Node | complex)]
+    data: list[Any] = [x for x in leaves(values) if isinstance(x, Node | complex)]
     data = values[:2] if name in ("add", "sub") else data[:1] if "index" in name else data
     keeps_complex = arguments.get("dtype") is None or (
         name != "view" and arguments["dtype"] in _REAL

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from fuser.compat.pytorch import OpOverload, pytree
 from fuser.frontends.aten.table import named_arguments
 
 # The fakes are right for contiguous operands of one type. tests/frontends/aten/test_metadata.py
@@ -59,7 +58,8 @@ def as_in_eager(result: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
 def _concrete(value: Any) -> Any:
     """Hashable, with the values at which symbols are being traced. It adds no guard."""
     if isinstance(value, Tensor):
-        return _Metadata(*_concrete([value.shape, value.stride()]), value.dtype, value.device)
+        shape, strides = _concrete([value.shape, value.stride()])
+        return _Metadata(shape, strides, value.dtype, value.device)
     if isinstance(value, list | tuple):
         return tuple(map(_concrete, value))
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
