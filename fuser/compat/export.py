@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch._export.serde import schema, serialize
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 
@@ -18,8 +17,3 @@ def deserialise(
 
 def stored_dtype(number: int) -> torch.dtype:
     return serialize.deserialize_scalar_type(schema.ScalarType(number))
-
-
-def parameter_names(op: object) -> list[str] | None:
-    """The names of a registered op's parameters, or None for anything that is not such an op."""
-    return [each.name for each in op._schema.arguments] if isinstance(op, OpOverload) else None

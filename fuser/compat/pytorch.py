@@ -31,6 +31,15 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def is_op(value: object) -> bool:
+    """Whether it is one overload of a registered op."""
+    return isinstance(value, OpOverload)
+
+
+def parameter_names(op: OpOverload) -> list[str]:
+    return [parameter.name for parameter in op._schema.arguments]
+
+
 def overrides_ops(kind: Any) -> bool:
     """Whether a tensor class takes part in the calls on its instances. `Parameter` does not."""
     is_silent = kind is Tensor or kind.__torch_function__ is _C._disabled_torch_function_impl

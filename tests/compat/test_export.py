@@ -4,7 +4,8 @@ import zipfile
 
 import torch
 
-from fuser.compat.export import deserialise, parameter_names, stored_dtype
+from fuser.compat.export import deserialise, stored_dtype
+from fuser.compat.pytorch import is_op, parameter_names
 
 
 def test_a_program_is_deserialised_from_its_json_and_its_tensors():
@@ -20,4 +21,4 @@ def test_a_program_is_deserialised_from_its_json_and_its_tensors():
 
 def test_only_a_registered_op_has_parameter_names():
     assert parameter_names(torch.ops.aten.neg.default) == ["self"]
-    assert parameter_names(torch.neg) is None
+    assert is_op(torch.ops.aten.neg.default) and not is_op(torch.ops.aten.neg)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -14,7 +13,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _registered(function: Callable[..., Any]) -> OpOverload:
+def _registered(function: Callable[..., Any]) -> Any:
     """Not `custom_op`, whose first call imports Dynamo."""
     name = f"fuser::{function.__name__}"
     torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from fuser.compat.pytorch import parameter_names
 from fuser.frontends.fallbacks import OpCall, Operand
 from fuser.ir.index import Shape
 from fuser.ir.nodes import Node, Opaque, TorchCall
@@ -25,8 +26,8 @@ def in_pytorch(
         operands.append(value)
         return Operand(len(operands) - 1)
 
-    pairs = zip(op._schema.arguments, arguments, strict=True)
-    named = {parameter.name: map_aggregate(value, placed) for parameter, value in pairs}
+    pairs = zip(parameter_names(op), arguments, strict=True)
+    named = {parameter: map_aggregate(value, placed) for parameter, value in pairs}
     call = TorchCall(name, reason, OpCall(op, named, kept=tuple(range(len(types)))))
     return [
         Opaque(shape=shape, dtype=dtype, operands=tuple(operands), call=call, position=position)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fuser.compat.export import parameter_names
+from fuser.compat.pytorch import is_op, parameter_names
 from fuser.errors import FuserError
 from fuser.frontends.limits import BARRED_OPS
 from fuser.frontends.source import quoted
@@ -116,8 +116,7 @@ def _checked_op(name: str) -> str:
         op: Any = torch
         for part in name.split(".")[1:]:
             op = getattr(op, part, None)
-        parameters = parameter_names(op)
-        if parameters is not None and "filename" not in parameters:
+        if is_op(op) and "filename" not in parameter_names(op):
             return name
     elif _OTHER_OP.fullmatch(name):
         return name

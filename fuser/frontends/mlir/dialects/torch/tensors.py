@@ -4,9 +4,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
+from fuser.compat.pytorch import is_op, parameter_names
 from fuser.errors import FuserError
 from fuser.frontends.aten.standalone import can_lower, lower_call
 from fuser.frontends.aten.table import Lowered
@@ -25,15 +25,15 @@ def _lowering_named(name: str) -> Lowering | None:
     dialect, namespace, packet, overload, *_ = *name.split("."), "default", "", ""
     if dialect != "torch" or namespace not in ("aten", "prims") or name.count(".") > 3:
         return None
-    op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
-    if not isinstance(op, OpOverload) or not can_lower(op):
+    op: Any = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
+    if not is_op(op) or not can_lower(op):
         return None
     return Lowering(partial(_tensor_op, op), positional=["name"], ignored=["name"])
 
 
-def _tensor_op(op: OpOverload, site: Site, *operands: Any) -> Lowered:
-    if len(operands) > len(op._schema.arguments):
-        raise FuserError(f"it takes {len(op._schema.arguments)} operands, not {len(operands)}")
+def _tensor_op(op: Any, site: Site, *operands: Any) -> Lowered:
+    if len(operands) > len(parameter_names(op)):
+        raise FuserError(f"it takes {len(parameter_names(op))} operands, not {len(operands)}")
     try:
         results = lower_call(op, operands)
         declared = site.result_type.element
