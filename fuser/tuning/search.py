@@ -38,7 +38,7 @@ EFFORTS = {
 
 # A gain of this much is always worth a trial: a long call has many kernels with a small share each.
 _LARGE_GAIN_US = 10
-# How much faster than its estimate a config may be, relative to another whose time is known.
+# How much faster than estimated a config's work may be, relative to one whose time is known.
 _DOUBT = 1.5
 # A kernel that moves less than this takes as long as its launch, whatever its config.
 _NEGLIGIBLE_BYTES = 64 << 10
@@ -54,6 +54,7 @@ class Search:
         self.step, self.uses, self._target, self._effort = step, 1, target, effort
         self.offers = library_configs(step.bundle, target) if libraries else []
         self.estimate = estimate_us(step.bundle, step.config, target)
+        self._multiplies = any(group.flops for group in step.bundle)
         self.record = Record()
         # The least gain in one launch that is worth a trial, in the cost model's microseconds.
         self.resolution = math.inf
@@ -93,7 +94,7 @@ class Search:
     def rivals(self) -> dict[Config, float]:
         """The candidates besides the default, in the order to try them, with their estimates."""
         bundle, effort = self.step.bundle, self._effort
-        multiplies = any(group.flops for group in bundle)
+        multiplies = self._multiplies
         count = effort.for_products if multiplies else effort.for_others
         if count == 1 or (not multiplies and sum(g.bytes for g in bundle) < _NEGLIGIBLE_BYTES):
             return {}
@@ -115,11 +116,14 @@ class Search:
     def _might_win(self, config: Config, scale: float) -> bool:
         if not self._effort.least_gain:
             return True
-        timed, launch = self.record.timed, self._target.costs.launch_us
+        timed, costs = self.record.timed, self._target.costs
         estimates = self.rivals | {self.step.config: self.estimate}
-        # A kernel that beats its estimates may do so again. One that is slow may just be unlucky.
-        own = min([scale, *(time / estimates[c] for c, time in timed.items() if c in estimates)])
-        hoped = own * (launch + (estimates[config] - launch) / _DOUBT)
+        ratios = [time / estimates[c] for c, time in timed.items() if c in estimates]
+        # If several configs miss their estimates alike, it is the kernel. One may just be bad.
+        own = min(ratios if len(ratios) > 1 else [scale * _DOUBT, *ratios]) if ratios else scale
+        # No config saves the launch, or the latency of the first load and of an epilogue's.
+        fixed = min(costs.launch_us + (1 + self._multiplies) * costs.latency_us, estimates[config])
+        hoped = own * (fixed + (estimates[config] - fixed) / _DOUBT)
         return min(timed.values(), default=scale * self.estimate) - hoped >= scale * self.resolution
 
 

@@ -135,6 +135,7 @@ def test_with_nothing_stored_it_plans_and_says_that_this_is_not_a_gpus(opened, t
     assert "CPU seconds" in words(page, "Planning time")
 
 
+@pytest.mark.slow
 def test_saved_plannings_make_a_trend(opened, tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "RESULTS", tmp_path)
     for commit in ("first", "second"):
@@ -145,6 +146,7 @@ def test_saved_plannings_make_a_trend(opened, tmp_path, monkeypatch):
     assert {"first", "second", "fusion_matmul_small"} <= words(page, "Trend of launches")
 
 
+@pytest.mark.slow
 def test_the_stored_results_make_a_legible_page(opened, tmp_path):
     assert stored_plannings(files_at(RESULTS))
     page = opened(text_of(tmp_path))

@@ -43,6 +43,7 @@ def test_an_unknown_name_is_refused_with_the_choices(arguments):
     assert "'vgg'. Choose from" in ended.stderr
 
 
+@pytest.mark.slow
 def test_fuser_is_measured_beside_a_reused_peer(on_the_cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "RESULTS", tmp_path)
     for contender in ("fuser", "torch_compile"):
@@ -69,6 +70,7 @@ def test_a_contender_skips_the_workloads_that_it_does_not_suit(on_the_cpu, tmp_p
     assert ended.exit_code == 0 and not results.load(tmp_path / "r.json")
 
 
+@pytest.mark.slow
 def test_fp8_is_measured_against_fp16_too(on_the_cpu, monkeypatch):
     def make():
         return nn.Sequential(nn.LayerNorm(512), nn.Linear(512, 512)), (torch.randn(512, 512),)
@@ -79,6 +81,7 @@ def test_fp8_is_measured_against_fp16_too(on_the_cpu, monkeypatch):
     assert fields["fp16_error"] == pytest.approx(fields["error"], abs=fields["eager_error"])
 
 
+@pytest.mark.slow
 def test_a_failure_is_recorded_and_the_run_goes_on(on_the_cpu, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("it relies on a CUDA graph failing")

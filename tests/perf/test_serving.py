@@ -45,6 +45,7 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(running, "run_python", run_python)
 
 
+@pytest.mark.slow
 def test_a_run_records_every_kind_of_start(in_this_process, tmp_path):
     (taken,) = Runner("cpu", tmp_path / "r.json", 60).run(["tiny"], ["fuser"])
     assert taken.counts

@@ -55,6 +55,6 @@ def test_a_simulator_is_no_baseline_for_a_gpu(tmp_path):
 @pytest.mark.simulator
 @pytest.mark.slow
 def test_the_commands_run_on_the_simulator(tmp_path):
-    ended = perf("prove", "--output", tmp_path, "--only=fuser:fusion_matmul_small")
+    ended = perf("prove", "--output", tmp_path, "--only=fuser_generated:fusion_matmul_small")
     assert ended.exit_code == 0, ended.output
     assert_shown_without_times(tmp_path / RESULTS_FILE, tmp_path)

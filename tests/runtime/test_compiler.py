@@ -47,6 +47,7 @@ def test_the_cache_spares_a_second_build_until_it_is_damaged(kernel, workers):
     assert all(worker.poll() is not None for worker in workers)
 
 
+@pytest.mark.slow
 def test_the_key_holds_the_options_the_alignment_and_the_target(kernel, workers):
     unaligned = tuple((n, replace(p, aligned=False)) for n, p in kernel.pointers)
     variants = [

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import triton
 
 import fuser
-from fuser.codegen.configs import needs_measuring, untuned_config
+from fuser.codegen.configs import estimate_us, needs_measuring, untuned_config
 from fuser.runtime.failures import CaptureError, ResourceError
 from fuser.runtime.interpreter import Interpreter
 from fuser.tuning.search import EFFORTS
@@ -48,8 +48,13 @@ class Faulty(Interpreter):
         return super().launch(kernel, tensors)
 
 
+QUICK = EFFORTS["quick"]
+
+
 @pytest.fixture
 def planned(monkeypatch, tmp_path):
+    """Kernels this small could gain nothing, so here every candidate counts as promising."""
+    monkeypatch.setitem(EFFORTS, "quick", replace(QUICK, least_gain=0))
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     return Planned(two_layers, [torch.randn(s).half() for s in [(40, 200), (24, 200), (20, 24)]])
 
@@ -102,6 +107,7 @@ def test_equal_kernels_are_tuned_once(planned):
     assert len(repeated.timed) == len(single.timed) > 0
 
 
+@pytest.mark.slow
 def test_records_are_kept_by_kernel_card_and_triton(planned, monkeypatch):
     first = tuned(planned, Clock())
     assert heights(tuned(planned, again := Clock())) == heights(first) and not again.timed
@@ -176,6 +182,7 @@ def test_an_interrupt_loses_no_finished_measurement(planned):
     assert set(again).isdisjoint(configs(first.timed))
 
 
+@pytest.mark.slow
 def test_a_record_does_not_vouch_for_kernels_that_are_rendered_otherwise(planned, monkeypatch):
     tuned(planned, Clock())
     monkeypatch.setattr("fuser.tuning.tuner._keys", lambda step: ["another release"])
@@ -192,16 +199,24 @@ def test_upcoming_plans_compile_meanwhile_and_a_warm_start_plans_none(planned, m
     Tuner(planned.backend, "card", "quick", clock).tuned(planned.schedule, map(pytest.fail, "x"))
 
 
-def test_a_kernel_with_a_small_share_of_the_call_has_no_rival_compiled(planned):
+@pytest.mark.parametrize(("slowdown", "has_rivals"), [(1, False), (30, True)])
+def test_a_kernel_with_a_small_share_has_rivals_only_if_it_is_slow(planned, slowdown, has_rivals):
     def lopsided(x, a, b):
-        for _ in range(60):
+        for _ in range(40):
             x = F.linear(x, a).relu()
         return F.linear(x, b)
 
+    def clock(candidate, benchmark):
+        is_last = candidate.bundle is planned.schedule.steps[-1].bundle
+        timed.extend([candidate] * is_last)
+        return estimate_us(candidate.bundle, candidate.config, planned.backend.target) * (
+            slowdown if is_last else 1
+        )
+
+    EFFORTS["quick"], timed = QUICK, []
     planned = Planned(lopsided, [torch.randn(s).half() for s in [(40, 48), (48, 48), (20, 48)]])
-    tuned(planned, clock := Clock())
-    last = planned.schedule.steps[-1]
-    assert configs(each for each in clock.timed if each.bundle is last.bundle) == [last.config]
+    Tuner(planned.backend, "card", "quick", clock).tuned(planned.schedule)
+    assert (len(timed) > 1) == has_rivals and timed[0].config == planned.schedule.steps[-1].config
 
 
 def refuse(source):
