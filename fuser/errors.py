@@ -8,3 +8,7 @@ class FuserError(Exception):
         self.cause, self.place, self.remedy = cause, place, remedy
         message = f"{place}: {cause}" if place else cause
         super().__init__(f"{message}\n{remedy}" if remedy else message)
+
+
+class NotOnePlan(FuserError):
+    """A call that no single plan can serve. Nothing has been changed, so it can be handed over."""

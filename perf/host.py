@@ -12,8 +12,8 @@ import torch
 from rich.console import Console
 
 import fuser
-from fuser.api.watch import Watch
 from fuser.runtime.executable import Executable
+from fuser.specialise.source import Model
 from perf.tables import table_of
 from perf.workloads import WORKLOADS, Workload
 
@@ -32,12 +32,13 @@ def dispatch_us(inputs: tuple[torch.Tensor, ...]) -> float:
 
 def row(name: str, workload: Workload) -> dict[str, object]:
     module, inputs = workload.build("meta")
-    watch = Watch(module)
+    with torch.no_grad():
+        _, guards = Model(module).captured((inputs, {}))
     return {
         "workload": name,
-        "tensors": len(watch.tensors),
+        "tensors": len(guards.tensors),
         "dispatch us": f"{dispatch_us(inputs):.1f}",
-        "weight check us": f"{least_us(watch.holds):.1f}",
+        "weight check us": f"{least_us(guards.check):.1f}",
         "target call us": f"{workload.target_ms * 1e3:.0f}" if workload.target_ms else "",
     }
 

@@ -15,9 +15,10 @@ import torch
 from rich.console import Console
 
 import fuser
-from fuser.api import devices
+from fuser.api.compiled import prepare as prepare_call
 from fuser.codegen.kernels import Kernel
 from fuser.runtime.backend import Action, Backend
+from fuser.specialise import devices
 from fuser.targets import TARGETS
 from perf.tables import table_of
 from perf.workloads import WORKLOADS, Workload, placed
@@ -54,7 +55,7 @@ def rows(workload: Workload, batches: Iterable[Sequence[int]]) -> Iterator[dict[
             for length in lengths:
                 inputs = placed(workload.inputs_of_length(length), "cpu", workload.dtype)
                 start = time.process_time()
-                fast.prepare((inputs, {}))
+                prepare_call(fast, (inputs, {}))
                 seconds.append(time.process_time() - start)
             yield {
                 "lengths": f"{seen + 1} to {(seen := seen + len(lengths))}",

@@ -8,10 +8,10 @@ from typing import Any
 
 from rich.table import Table
 
-from fuser.api.options import Options
-from fuser.api.sources import source_of
 from fuser.codegen.templates import TEMPLATES
 from fuser.report.plan import Plan
+from fuser.specialise.options import Options
+from fuser.specialise.source import source_of
 from fuser.targets import target_named
 from perf.files import read_records, write_json
 from perf.tables import table_of

@@ -7,28 +7,32 @@ from typing import Any
 
 import torch
 
-from fuser.api.compiled import Compiled
-from fuser.api.failures import telling_failures
-from fuser.api.options import Options
-from fuser.api.sources import Source, source_of
+from fuser.api.compiled import Compiled, checked, prepare
+from fuser.api.proxy import CompiledModule, compiled
 from fuser.frontends.saved import is_saved_build
 from fuser.report.findings import Report
 from fuser.report.plan import Plan
+from fuser.specialise.failures import needing_one_plan, wrapping_errors
+from fuser.specialise.options import Options
+from fuser.specialise.source import Source, source_of
 from fuser.targets import target_named
 
 __all__ = ["Compiled", "check", "compile", "explain", "load"]
 
 
-@telling_failures()
+@wrapping_errors()
 def compile(
     model: Any,
     example_inputs: tuple | dict[str, Any] | None = None,
     *,
-    tune: str = "quick",
+    tune: str | None = None,
     freeze: bool = False,
     precision: str | None = None,
     libraries: bool = True,
-    dynamic: bool = True,
+    dynamic: bool | None = True,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    **unknown: Any,
 ) -> Compiled:
     """Compiles a module, a function, an `ExportedProgram`, a `Program`, or a file by its path.
 
@@ -38,25 +42,29 @@ def compile(
     those types, or "fp8" for large matmuls in e4m3 as well, which needs frozen weights.
     `libraries=False` keeps the tuner from choosing cuBLAS, cuDNN or SDPA over a generated kernel.
     `dynamic=False` compiles and tunes for each new size, where the default reuses what it has.
+    `fullgraph=True` raises an error for a call that is not one plan, in place of handing it over
+    to `torch.compile`. `mode` is one of that function's, and stands for a value of `tune`.
     """
-    options = Options(tune, freeze, precision, libraries, dynamic)
-    compiled = Compiled(_source_of(model, options), options)
+    given = {"freeze": freeze, "precision": precision, "libraries": libraries, **unknown}
+    given |= {"dynamic": dynamic is not False, "fullgraph": fullgraph}
+    options = Options.of(mode, given if tune is None else given | {"tune": tune})
+    fast = compiled(_source_of(model, options), options)
     if example_inputs is not None:
-        compiled.prepare(_as_call(example_inputs))
-    return compiled
+        prepare(fast, _as_call(example_inputs))
+    return fast
 
 
-@telling_failures()
+@wrapping_errors()
 def load(path: str | os.PathLike, *, tune: str = "quick", libraries: bool = True) -> Compiled:
     """Opens a build that `save` or `fuser build` wrote. It needs none of the model's code.
 
     `tune` and `libraries` are as for `compile`, if it has to be rebuilt for another GPU or Triton.
     """
     options = Options(tune, freeze=False, precision=None, libraries=libraries)
-    return Compiled(_loaded(Path(path), options), options)
+    return compiled(_loaded(Path(path), options), options)
 
 
-@telling_failures()
+@wrapping_errors()
 def explain(
     model: Any,
     example_inputs: tuple | dict[str, Any] | None = None,
@@ -68,11 +76,12 @@ def explain(
     """The untuned plan for `target`. It needs no GPU and no weights: the `meta` device will do."""
     options, machine = Options("off", freeze, precision), target_named(target)
     source = _source_of(model, options)
-    capture = source.capture(None if example_inputs is None else _as_call(example_inputs))
+    with needing_one_plan("explain"):
+        capture = source.capture(None if example_inputs is None else _as_call(example_inputs))
     return Plan(options.schedule(source, capture, machine))
 
 
-@telling_failures()
+@wrapping_errors()
 def check(
     model: Any,
     example_inputs: tuple | dict[str, Any] | None = None,
@@ -90,18 +99,18 @@ def check(
     if not isinstance(model, Compiled):
         model = compile(model, tune=tune, freeze=freeze, precision=precision)
     call = None if example_inputs is None else _as_call(example_inputs)
-    return model.checked(call, None if reproducer is None else Path(reproducer))
+    return checked(model, call, None if reproducer is None else Path(reproducer))
 
 
 def _source_of(model: Any, options: Options) -> Source:
     if isinstance(model, str | os.PathLike) and is_saved_build(Path(model)):
         return _loaded(Path(model), options)
-    return source_of(model)
+    return source_of(model._wrapped() if isinstance(model, CompiledModule) else model)
 
 
 def _loaded(path: Path, options: Options) -> Source:
-    from fuser.api.loaded import Loaded  # only a saved build needs its schema
     from fuser.frontends.saved.build import Build
+    from fuser.serialise.loaded import Loaded  # only a saved build needs its schema
 
     with torch.inference_mode(False):  # its state outlives the caller's mode
         return Loaded(Build.read(path), options)

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fuser.api.bound import Bound
 from fuser.frontends.checks import PRECISION_FLOORS
 from fuser.ir.nodes import Node
 from fuser.ir.reference import evaluate, evaluate_nodes
@@ -20,16 +19,17 @@ from fuser.report.findings import Finding, Report
 from fuser.report.reproducer import write_reproducer
 from fuser.runtime.comparison import Limits
 from fuser.runtime.schedule import Generated
+from fuser.specialise.entry import Entry
 
 
 @torch.no_grad()
-def check_plan(bound: Bound, tensors: Sequence[Tensor], folder: Path | None) -> Report:
+def check_plan(entry: Entry, tensors: Sequence[Tensor], folder: Path | None) -> Report:
     """Neither the arguments nor the model are changed."""
-    backend, findings, reproducer = bound.made.backend, [], None
-    arguments = [tensor.to(backend.device) for tensor in (*tensors, *bound.hidden)]
-    groups = bound.made.plan.to_dict()["groups"]
+    backend, findings, reproducer = entry.specialisation.backend, [], None
+    arguments = [tensor.to(backend.device) for tensor in (*tensors, *entry.hidden)]
+    groups = entry.specialisation.plan.to_dict()["groups"]
     with backend.building():
-        steps = bound.executable.step_by_step(arguments)
+        steps = entry.executable.step_by_step(arguments)
         for described, (step, values) in zip(groups, steps, strict=True):
             if not isinstance(step, Generated):
                 continue
@@ -39,7 +39,7 @@ def check_plan(bound: Bound, tensors: Sequence[Tensor], folder: Path | None) -> 
             if not findings[-1].ok and reproducer is None and not step.config.library:
                 reproducer = folder or Path(tempfile.mkdtemp(prefix="fuser-reproducer-"))
                 write_reproducer(reproducer, step, backend.target, values, expected, allowed)
-    whole = Finding("results", (), "", *_judged_call(bound, tensors, arguments))
+    whole = Finding("results", (), "", *_judged_call(entry, tensors, arguments))
     return Report(tuple(findings), whole, reproducer)
 
 
@@ -59,21 +59,21 @@ def _judged_step(
 
 
 def _judged_call(
-    bound: Bound, tensors: Sequence[Tensor], arguments: Sequence[Tensor]
+    entry: Entry, tensors: Sequence[Tensor], arguments: Sequence[Tensor]
 ) -> tuple[float, float]:
-    graph, schedule = bound.made.graph, bound.executable.schedule
+    graph, schedule = entry.specialisation.capture.graph, entry.executable.schedule
     limits = Limits.of((*graph, *schedule.graph))
     if any(node.dtype in FP8 for node in schedule.graph):
         limits = replace(limits, floor=PRECISION_FLOORS["fp8"])
     with _same_random_numbers():
-        results = bound.run(tensors)
+        results = entry.run(tensors)
     with _same_random_numbers():
-        exact = evaluate(graph, arguments, bound.weights, float64=True)
+        exact = evaluate(graph, arguments, entry.weights, float64=True)
     with _same_random_numbers():
-        eager = evaluate(apply_precision(graph, schedule.precision), arguments, bound.weights)
+        eager = evaluate(apply_precision(graph, schedule.precision), arguments, entry.weights)
     if schedule.precision.fp16 and not all(each.isfinite().all() for each in eager):
         with _same_random_numbers():  # only the program's own overflows are excused
-            eager = evaluate(graph, arguments, bound.weights)
+            eager = evaluate(graph, arguments, entry.weights)
     return _worst(_judged(results, exact, eager, limits))
 
 

@@ -1,122 +1,140 @@
-"""The module that `fuser.compile` returns."""
+"""What `fuser.compile` returns for a function, a method or a program. See also `proxy`."""
 
+import functools
+import inspect
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
 
+from fuser.api.calling import Caller, Session
 from fuser.api.checking import check_plan
-from fuser.api.dispatcher import Dispatcher
-from fuser.api.failures import telling_failures, told
-from fuser.api.options import Options
-from fuser.api.signature import call_signature
-from fuser.api.sources import Call, Source
+from fuser.compat.pytorch import is_faking
 from fuser.errors import FuserError
+from fuser.guards.inventory import Wrapper
+from fuser.guards.signature import Call, call_signature
 from fuser.replacing import require_not_inputs
 from fuser.report.findings import Report
 from fuser.report.plan import Plan
 from fuser.report.reproducer import reproducer_files
+from fuser.specialise.failures import needing_one_plan, wrapping_errors
 
-_FAKE_MODE = _TorchDispatchModeKey.FAKE
+
+class Compiled(Wrapper):
+    """A compiled model. It takes the same arguments as the model, and gives the same result."""
+
+    _session: Session
+    _caller: Caller
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it would trace fuser itself
+            return torch.compiler.disable(Compiled.__call__)(self, *args, **kwargs)
+        caller = self._caller
+        if not (source := caller.source).is_file:
+            # Fake mode is on while a larger model is traced.
+            return source.model(*args, **kwargs) if is_faking() else caller((args, kwargs))
+        return caller(source.accepted((args, kwargs)), self._device())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy has a copy of the model, and makes its own plans."""
+        from fuser.api.proxy import compiled
+
+        return compiled, (self._caller.source, self._session.options)
+
+    def _wrapped(self) -> Any:
+        return self._caller.source.model
+
+    @property
+    def plan(self) -> Plan:
+        """The latest plan that it ran."""
+        if not self.plans:
+            raise FuserError(
+                "there is no plan yet", remedy="Call the model, or pass example_inputs."
+            )
+        return self.plans[-1]
+
+    @property
+    def plans(self) -> list[Plan]:
+        """All the plans of its latest call, in the order in which they first ran."""
+        return list(filter(None, self._session.plans))
+
+    @wrapping_errors()
+    def refresh(self) -> None:
+        """Renews the snapshot that `freeze=True` took, from the model as it now is."""
+        self._session.refresh()
+
+    @wrapping_errors()
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes every plan for the model as it now is, and the weights, for `fuser.load`."""
+        from fuser.serialise.saving import save_plans  # only a saved build needs its schema
+
+        caller = self._caller
+        require_not_inputs([Path(path)], caller.source.files)
+        if caller.refusal:
+            cause = f"only a call that is one plan can be saved, but {caller.refusal.cause}"
+            raise FuserError(cause, place=caller.refusal.place, remedy=caller.refusal.remedy)
+        if not caller.cache.present_plans() and (call := caller.source.declared_call()):
+            prepare(self, call)
+        save_plans(Path(path), caller.source, caller.cache)
+
+    def _device(self) -> torch.device | None:
+        return None
 
 
-class Compiled(nn.Module):
-    """It has the model's own parameters, buffers and submodules, and answers for its attributes.
+class CompiledMethod(Compiled):
+    """A compiled method. It is no `nn.Module`, which its owner would take for a submodule."""
 
-    A program from a file runs where its arguments are or, if they are not on a GPU, wherever
-    `.to(device)` last put this module.
+    def __init__(self, session: Session) -> None:
+        functools.update_wrapper(self, session.root.source.model, updated=())
+        self._session, self._caller = session, session.root
+
+
+class CompiledFunction(Compiled, nn.Module):
+    """A compiled function or program.
+
+    A program runs where its arguments are or, if they are not on a GPU, wherever `.to(device)`
+    last put this module.
     """
 
-    def __init__(self, source: Source, options: Options) -> None:
-        super().__init__()
-        self._source, self._options = source, options
-        self._dispatcher = Dispatcher(source, options)
-        if isinstance(model := source.model, nn.Module):
-            for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-                vars(self)[table] = vars(model)[table]
-            del self.training  # the model's own answers for it
-        elif source.is_file:
-            self.register_buffer("_home", torch.empty(0), persistent=False)
+    def __init__(self, session: Session) -> None:
+        nn.Module.__init__(self)
+        self._session, self._caller = session, session.root
+        if session.root.source.is_file:
+            self.register_buffer("_on_device", torch.empty(0), persistent=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        has_hooks = self._forward_hooks or self._forward_pre_hooks
+        return (nn.Module.__call__ if has_hooks else Compiled.__call__)(self, *args, **kwargs)
+
+    forward = Compiled.__call__
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("__") or name in ("_source", "plan"):
+            if name.startswith("_") or inspect.getattr_static(Compiled, name, None):
                 raise
-            return getattr(self._source.model, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        model = getattr(vars(self).get("_source"), "model", None)
-        its_own = name.startswith("_") or hasattr(Compiled, name)
-        if isinstance(model, nn.Module) and not its_own:
-            setattr(model, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has a copy of the model, and makes its own plans."""
-        return Compiled, (self._source, self._options)
-
-    @property
-    def plan(self) -> Plan:
-        """The plan of the latest call."""
-        if (plan := self._dispatcher.latest_plan) is None:
-            raise FuserError(
-                "there is no plan yet", remedy="Call the model, or pass example_inputs."
-            )
-        return plan
-
-    def train(self, mode: bool = True) -> Self:
-        if isinstance(self._source.model, nn.Module):
-            self._source.model.train(mode)
-        else:
-            self.training = mode
-        return self
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # it would trace fuser itself
-            return torch.compiler.disable(self.forward)(*args, **kwargs)
-        source = self._source
-        if _get_dispatch_mode(_FAKE_MODE) and callable(source.model):
-            return source.model(*args, **kwargs)  # a larger model is being captured
-        try:
-            return self._dispatcher(source.accepted((args, kwargs)), self._device())
-        except FuserError:
-            raise
-        except Exception as error:
-            raise told(error) from error
-
-    @telling_failures()
-    def prepare(self, call: Call) -> None:
-        """Compiles for a call, without making it."""
-        self._dispatcher.prepared(self._source.accepted(call), self._device())
-
-    @telling_failures()
-    def checked(self, call: Call | None, reproducer: Path | None) -> Report:
-        """See `fuser.check`."""
-        require_not_inputs(reproducer_files(reproducer) if reproducer else [], self._source.files)
-        call = self._source.accepted(call or self._source.usual_call())
-        bound = self._dispatcher.prepared(call, self._device())
-        return check_plan(bound, call_signature(*call)[0], reproducer)
-
-    @telling_failures()
-    def refresh(self) -> None:
-        """Renews the snapshot that `freeze=True` took, from the model as it now is."""
-        self._dispatcher.refresh()
-
-    @telling_failures()
-    def save(self, path: str | os.PathLike) -> None:
-        """Writes every plan for the model as it now is, and the weights, for `fuser.load`."""
-        from fuser.api.saving import save_plans  # only a saved build needs its schema
-
-        require_not_inputs([Path(path)], self._source.files)
-        if not self._dispatcher.present_plans() and (call := self._source.declared_call()):
-            self.prepare(call)
-        save_plans(Path(path), self._source, self._dispatcher.present_plans())
+            return getattr(self._caller.source.model, name)
 
     def _device(self) -> torch.device | None:
-        return self._buffers["_home"].device if self._source.is_file else None  # type: ignore[union-attr]
+        return getattr(self._buffers.get("_on_device"), "device", None)
+
+
+@wrapping_errors()
+def prepare(compiled: Compiled, call: Call) -> None:
+    """Compiles for a call, without making it."""
+    compiled._caller.prepare(compiled._caller.source.accepted(call), compiled._device())
+
+
+@wrapping_errors()
+def checked(compiled: Compiled, call: Call | None, reproducer: Path | None) -> Report:
+    """See `fuser.check`."""
+    caller, source = compiled._caller, compiled._caller.source
+    require_not_inputs(reproducer_files(reproducer) if reproducer else [], source.files)
+    call = source.accepted(call or source.usual_call())
+    with needing_one_plan("check"):
+        entry = caller.cache.prepare(call, compiled._device())
+    compiled._session.plans = [entry.specialisation.plan]
+    return check_plan(entry, call_signature(*call)[0], reproducer)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from fuser.backend.options import options_of
 from fuser.backend.partitioner import compile_graph
 from fuser.backend.runner import Session, runners
 from fuser.report.plan import Plan
+from fuser.specialise.options import Options
 
 __all__ = ["backend", "plans"]
 
@@ -25,7 +25,7 @@ def backend(
 
     Plans wait for the first call, which has real sizes, and whose errors Dynamo does not wrap.
     """
-    session = functools.cache(lambda: Session(options_of(mode, options or {})))
+    session = functools.cache(lambda: Session(Options.of(mode, options or {})))
     return compile_graph(module, example_inputs, session)
 
 

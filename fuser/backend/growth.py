@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fuser.backend.numbers import examples_in
 from fuser.compat.pytorch import shares_storage
-from fuser.frontends.aten.structure import tensors_in
+from fuser.guards.structure import tensors_in
 
 
 def growing_nodes(graph: fx.Graph) -> set[fx.Node]:

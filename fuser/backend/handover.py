@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -12,16 +11,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fuser.api.effects import refuse_backward
-from fuser.api.options import Options
-from fuser.api.snapshot import Snapshot
 from fuser.backend.partitioner import compile_graph
 from fuser.backend.runner import Session
 from fuser.backend.source import PartitionTrace
 from fuser.compat import dynamo
 from fuser.errors import FuserError
-from fuser.frontends.aten.state import ModelState
-from fuser.frontends.aten.structure import dismantle
+from fuser.guards.places import place_of
+from fuser.guards.structure import Flattened
+from fuser.specialise.effects import refuse_backward
+from fuser.specialise.options import Options
+from fuser.specialise.snapshot import Snapshot
 
 _log = logging.getLogger("fuser")
 # Models of one class share Dynamo's graphs, and each graph asks here whose call it is serving.
@@ -36,7 +35,7 @@ class HandOver(Session):
 
     def __init__(self, model: Any, options: Options, snapshot: Snapshot | None = None) -> None:
         super().__init__(options)
-        self._model, self._snapshot = model, snapshot or Snapshot(of_file=False)
+        self._model, self._snapshot = model, snapshot or Snapshot(model)
         self._entry = _entry(getattr(model, "__qualname__", type(model).__qualname__))
         self.compiles = Counter[tuple[CodeType, int]]()
         # Under `freeze`: each frozen weight's path, and its version when this call began.
@@ -63,10 +62,9 @@ class HandOver(Session):
         return result
 
     def refresh(self) -> None:
-        """Renews the snapshot that `freeze=True` took."""
+        """Reads the snapshot again, once it has been cleared."""
         if self.options.freeze:
             self._unbind()
-            self._snapshot.clear()
             self._paths = self._weights()
             for weight in self._paths:
                 self.frozen(weight)
@@ -83,9 +81,8 @@ class HandOver(Session):
 
     def _weights(self) -> dict[Tensor, str]:
         """Those that can be frozen: an inference tensor keeps no count of its changes."""
-        state = ModelState(self._model, ())
-        tensors = (x for x in state.tensors if isinstance(x, nn.Parameter) or not x.is_inference())
-        return {tensor: state.names[id(tensor)] for tensor in tensors}
+        names = self._snapshot.names().items()
+        return {x: name for x, name in names if isinstance(x, nn.Parameter) or not x.is_inference()}
 
     def _thaw_changed(self) -> None:
         """What the call itself changes stays live, as in one plan."""
@@ -99,15 +96,11 @@ class HandOver(Session):
             runner.bindings.clear()
 
     def _with_place(self, error: Exception) -> FuserError:
-        owner, path, line = getattr(self._model, "__self__", self._model), "", ""
+        owner = getattr(self._model, "__self__", self._model)
         paths = {id(m): p for p, m in owner.named_modules()} if isinstance(owner, nn.Module) else {}
-        for frame, number in traceback.walk_tb(error.__traceback__):
-            path = paths.get(id(frame.f_locals.get("self")), path)
-            if not frame.f_globals.get("__name__", "torch.").startswith(("torch.", "fuser.")):
-                line = f"{frame.f_code.co_filename}:{number}"
         return FuserError(
             f"{type(error).__name__}: {error}",
-            place=f"{path} ({line})" if path and line else path or line or type(owner).__name__,
+            place=place_of(error, paths) or type(owner).__name__,
             remedy="Check that PyTorch runs the model on these arguments.",
         )
 
@@ -133,6 +126,6 @@ def _admits(code: CodeType, owner: Any) -> bool:
 def _refuse_backward(values: Any, first_node: int) -> None:
     """Hooks the tensors whose history this call made. Others may be the caller's own."""
     with contextlib.suppress(FuserError):  # an object that refers to itself: gradients stay right
-        for tensor in dismantle(values)[0]:
+        for tensor in Flattened(values):
             if (node := tensor.grad_fn) and dynamo.number_of(node) >= first_node:
                 node.register_prehook(lambda _: None if _active.get() else refuse_backward())

@@ -10,8 +10,8 @@ from torch import fx
 
 from fuser.compat.pytorch import storage_id
 from fuser.frontends.aten.recorder import Op, Slot
-from fuser.frontends.aten.structure import tensors_in
 from fuser.frontends.fallbacks import Autocast, ambient_autocast
+from fuser.guards.structure import tensors_in
 
 
 class Kind(enum.Enum):

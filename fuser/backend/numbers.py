@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fuser.backend.nodes import example, function_of, name_of
 from fuser.compat.pytorch import FakeTensor, pytree
-from fuser.frontends.aten.structure import tensors_in
+from fuser.guards.structure import tensors_in
 
 _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

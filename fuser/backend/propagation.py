@@ -21,8 +21,8 @@ from fuser.frontends.aten.calls import may_write, overwritten
 from fuser.frontends.aten.importer import SYMBOLIC
 from fuser.frontends.aten.recorder import Op, Recorder, Slot, fake_like
 from fuser.frontends.aten.strided import STRIDED
-from fuser.frontends.aten.structure import tensors_in
 from fuser.frontends.aten.table import named_arguments
+from fuser.guards.structure import tensors_in
 
 _log = logging.getLogger(__package__)
 

@@ -15,15 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fuser.api.dispatcher import Dispatcher
-from fuser.api.effects import OverlapError
-from fuser.api.failures import told
-from fuser.api.options import Options
 from fuser.backend.nodes import example
 from fuser.backend.source import PartitionSource, PartitionTrace, Refused
-from fuser.errors import FuserError
+from fuser.errors import FuserError, NotOnePlan
 from fuser.report.plan import Plan
 from fuser.runtime.binding import strided_copy
+from fuser.specialise.cache import PlanCache
+from fuser.specialise.failures import wrap_error
+from fuser.specialise.options import Options
 
 _log = logging.getLogger(__package__)
 
@@ -60,7 +59,7 @@ class Runner:
         parameters = {n for n in static if isinstance(example(trace.inputs[n]), nn.Parameter)}
         self._parameters, self._buffers = _picker(parameters), _picker(static - parameters)
         self._arguments = _picker([n for n in trace.slots if n not in static])
-        self._root = Dispatcher(PartitionSource(trace, {}, set()), options)
+        self._root = PlanCache(PartitionSource(trace, {}, set()), options)
         self.bindings: dict[Hashable, _Binding] = {}
         self._replacements, self._refused = Counter[int](), set[Hashable]()
         self.plan: Plan | None = None
@@ -85,16 +84,16 @@ class Runner:
         self.plan = cache.latest_plan
         return results
 
-    def _explained(self, error: Exception, cache: Dispatcher, arguments: tuple) -> FuserError:
+    def _explained(self, error: Exception, cache: PlanCache, arguments: tuple) -> FuserError:
         """`Refused`, unless a plan was made and its run failed."""
         try:
-            cache.prepared((arguments, {}), self._trace.device)
+            cache.prepare((arguments, {}), self._trace.device)
         except Exception:
             self._refused.add(_layouts(arguments))
         else:
-            if not isinstance(error, OverlapError):
-                return error if isinstance(error, FuserError) else told(error)
-        level = logging.INFO if isinstance(error, Refused | OverlapError) else logging.WARNING
+            if not isinstance(error, NotOnePlan):
+                return error if isinstance(error, FuserError) else wrap_error(error)
+        level = logging.INFO if isinstance(error, Refused | NotOnePlan) else logging.WARNING
         _log.log(level, "a partition runs in PyTorch: %s", error)
         return Refused(str(error))
 
@@ -119,7 +118,7 @@ class _Binding:
 
     def __init__(self, weights: dict[int, Tensor]) -> None:
         # The one cache, by the addresses of the buffers.
-        self.caches = caches = dict[Hashable, Dispatcher]()
+        self.caches = caches = dict[Hashable, PlanCache]()
         self.calls, self._addresses = 0, list(map(Tensor.data_ptr, weights.values()))
         self.weights = {n: weakref.ref(x, lambda _: caches.clear()) for n, x in weights.items()}
 

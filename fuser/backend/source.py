@@ -7,8 +7,6 @@ import sympy
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fuser.api.sources import Source, tf32_switches
-from fuser.api.watch import Unguarded
 from fuser.backend.nodes import Kind, info, storages
 from fuser.compat import dynamo
 from fuser.errors import FuserError
@@ -17,8 +15,10 @@ from fuser.frontends.aten.recorder import Slot
 from fuser.frontends.aten.symbolic import Sizes
 from fuser.frontends.aten.trace import Trace
 from fuser.frontends.capture import Capture
+from fuser.guards.state import State
 from fuser.ir import ops
 from fuser.passes.precision import Precision
+from fuser.specialise.source import Source, tf32_switches
 from fuser.targets import Target
 
 
@@ -62,7 +62,8 @@ class PartitionSource(Source):
         self._trace, self._names = trace, {n: trace.inputs[n].name for n in weights}
         self._weights = {self._names[n]: weight for n, weight in weights.items()}
         self._frozen = frozenset(self._names[n] for n in frozen)
-        self.model = Unguarded((self._weights, self._frozen))
+        self.state = State(self._weights)
+        self.state.description = self.state.description, self._frozen
 
     def capture(self, call: Any) -> Capture:
         """The call has the tensors that are not weights, and then the numbers."""

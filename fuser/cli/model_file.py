@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 import fuser
-from fuser.api.sources import Call
+from fuser.api.compiled import checked, prepare
 from fuser.cli.request import Request
 from fuser.errors import FuserError
 from fuser.frontends.checks import Outcome
 from fuser.frontends.program import Argument
 from fuser.frontends.weights import RANDOM
+from fuser.guards.signature import Call
 
 
 class ModelFile(ABC):
@@ -51,12 +52,12 @@ class ModelFile(ABC):
     def report(
         self, inputs: list[Tensor], device: torch.device, reproducer: Path | None
     ) -> fuser.Report:
-        return self._compiled_for(device).checked(self._placed(inputs, device), reproducer)
+        return checked(self._compiled_for(device), self._placed(inputs, device), reproducer)
 
     def built(self, inputs: list[Tensor], device: torch.device) -> fuser.Compiled:
         """With its plans made and tuned."""
         compiled = self._compiled_for(device)
-        compiled.prepare(self._placed(inputs, device))
+        prepare(compiled, self._placed(inputs, device))
         return compiled
 
     @abstractmethod

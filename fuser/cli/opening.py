@@ -9,7 +9,6 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 import fuser
-from fuser.api.sources import Call
 from fuser.cli.model_file import ModelFile
 from fuser.cli.request import Request, notify
 from fuser.frontends.checks import Outcome
@@ -17,6 +16,7 @@ from fuser.frontends.formats import format_of
 from fuser.frontends.program import Argument, Program
 from fuser.frontends.pt2 import load_exported
 from fuser.frontends.read import only_entry, read_entries
+from fuser.guards.signature import Call
 
 
 class _ProgramFile(ModelFile):

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 import fuser
-from fuser.api.loaded import Loaded
-from fuser.api.options import Options
-from fuser.api.sources import Call
+from fuser.api.calling import Session
+from fuser.api.compiled import CompiledFunction, prepare
 from fuser.cli.arrays import bound_inputs, read_arrays
 from fuser.cli.model_file import ModelFile
 from fuser.cli.request import Request
@@ -19,6 +18,9 @@ from fuser.frontends.program import Argument
 from fuser.frontends.saved.build import Build
 from fuser.frontends.saved.calls import path_name
 from fuser.frontends.saved.values import dtype_named
+from fuser.guards.signature import Call
+from fuser.serialise.loaded import Loaded
+from fuser.specialise.options import Options
 from fuser.targets import target_named
 
 
@@ -45,12 +47,14 @@ class SavedBuildFile(ModelFile):
         compiled = self._compiled_for(device)
         for number, plan in enumerate(self._build.manifest.plans):
             with autocasting({kind: dtype_named(name) for kind, name in plan.autocast.items()}):
-                compiled.prepare(self._saved_call(number, device))
+                prepare(compiled, self._saved_call(number, device))
         return compiled
 
     def _compiled_for(self, device: torch.device) -> fuser.Compiled:
         self._build.move_to(device)
-        return fuser.Compiled(Loaded(self._build, self._options), self._options).to(device)
+        return CompiledFunction(Session(Loaded(self._build, self._options), self._options)).to(
+            device
+        )
 
     def _structured(self, inputs: list[Tensor]) -> Call:
         return self._build.call(self._number, inputs)

@@ -1,9 +1,11 @@
 """The private parts of PyTorch that tracing and guards use."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -14,15 +16,36 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _C: Any = torch._C
+_FAKE_MODE = _C._TorchDispatchModeKey.FAKE
 MODULE_CALL = nn.Module._call_impl.__code__
 below_autograd, has_kernel = _C._AutoDispatchBelowAutograd, _C._dispatch_has_kernel_for_dispatch_key
 with_function_modes, fp32_precision = _C._EnableTorchFunction, _C._get_fp32_precision_getter
 is_any_autocast_enabled, shares_storage = _C._is_any_autocast_enabled, _C._is_alias_of
 tensor_of_symbols = torch._refs.tensor
+dict_version, TensorGuards = _C._dynamo.guards.dict_version, _C._dynamo.guards.TensorGuards
+without_function_modes = _C.DisableTorchFunction
+function_mode_count = _C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+
+def is_faking() -> bool:
+    return _C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    )
+
+
+def process_groups() -> dict[str, Any]:
+    """The table that changes when this process joins or leaves a group."""
+    return vars(torch.distributed.distributed_c10d._world)
 
 
 @contextmanager
@@ -137,3 +160,20 @@ def is_data_dependent(error: BaseException) -> bool:
 def composite_of(op: OpOverload) -> Callable[..., Any] | None:
     """The op's definition in other ops, if that is how PyTorch runs it."""
     return op.decompose if op._can_decompose() else None
+
+
+@contextmanager
+def symbols_as_numbers(is_model_code: Callable[[FrameType], bool]) -> Iterator[None]:
+    """To a model, a symbolic size passes for an `int`. Its text fixes it at its present value."""
+    usual_repr = torch.SymInt.__repr__
+
+    def attribute(size: Any, name: str) -> Any:
+        is_asked = name == "__class__" and is_model_code(sys._getframe(1))
+        return int if is_asked else object.__getattribute__(size, name)
+
+    def text(size: Any) -> str:
+        is_asked = size.node.has_hint() and is_model_code(sys._getframe(1))
+        return repr(int(size)) if is_asked else usual_repr(size)
+
+    with mock.patch.multiple(torch.SymInt, __getattribute__=attribute, __repr__=text):
+        yield

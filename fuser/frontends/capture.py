@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fuser.ir.fingerprint import fingerprint
 from fuser.ir.graph import Graph
 from fuser.ir.index import Shape
 
@@ -33,6 +34,11 @@ class Capture:
     writes: tuple[int | str, ...] = ()
     # CPU tensors that a program supplies itself at every call, and that must never be folded.
     hidden_inputs: tuple[Tensor, ...] = ()
+
+    def is_like(self, other: "Capture") -> bool:
+        """Whether both compute the same result from weights of the same names."""
+        ours, theirs = ((c.rebuild, c.result_strides, c.writes) for c in (self, other))
+        return ours == theirs and fingerprint(self.graph) == fingerprint(other.graph)
 
 
 def can_be_returned(shape: Sequence[int], strides: Sequence[int]) -> bool:

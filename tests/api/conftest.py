@@ -1,17 +1,11 @@
 import pytest
 
-from fuser.frontends import aten
-from fuser.frontends.aten.symbolic import SymbolicTrace
+from fuser.frontends.aten import capturing
 
 
 @pytest.fixture
 def captures(monkeypatch):
-    """A list that grows by one each time a model is captured, the first step of compiling it."""
-    made = []
-
-    def counted(capture):
-        return lambda *arguments: made.append(None) or capture(*arguments)
-
-    monkeypatch.setattr(aten, "capture", counted(aten.capture))
-    monkeypatch.setattr(SymbolicTrace, "__init__", counted(SymbolicTrace.__init__))
+    """A list that grows by one each time a model is traced, the first step of compiling it."""
+    made, trace = [], capturing.pure_trace
+    monkeypatch.setattr(capturing, "pure_trace", lambda *given: made.append(None) or trace(*given))
     return made

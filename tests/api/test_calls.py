@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import catalogue, dispatcher
 from fuser.runtime.executable import Executable
+from fuser.specialise import cache, table
 from perf.workloads import tf32
 from tests.api.models import Adapted, Counter, assert_agrees, network
 
@@ -139,29 +139,12 @@ def test_a_hook_seen_before_compiles_nothing(captures):
     assert len(captures) == 2
 
 
-def test_a_model_that_logs_its_calls_is_not_compiled_again_for_that(captures):
-    log = []
-
-    class Logging(nn.Module):
-        def forward(self, x):
-            self.last_length = len(x)
-            return -x
-
-    model = Logging()
-    model.register_forward_pre_hook(lambda _, arguments: log.append(len(arguments)))
-    fast = fuser.compile(model, dynamic=False)
-    for _ in range(2):
-        captures.clear()
-        for size in (2, 3):
-            assert_agrees(fast, torch.neg, torch.ones(size))
-    assert not captures
-
-
 def test_a_global_hook_is_noticed():
     model, x = nn.Linear(3, 3), torch.randn(3)
     fast = fuser.compile(model, (x,))
     with nn.modules.module.register_module_forward_hook(doubled), torch.no_grad():
-        torch.testing.assert_close(fast.forward(x), model(x))
+        torch.testing.assert_close(fast(x), model(x))
+        torch.testing.assert_close(fast.forward(x), model.forward(x))
 
 
 def test_grad_and_inference_modes_share_a_plan(captures):
@@ -193,8 +176,8 @@ def test_old_plans_do_not_pile_up(captures, monkeypatch):
         gc.collect()
         return sum(type(each) is Executable for each in gc.get_objects())
 
-    monkeypatch.setattr(catalogue, "MOST_COMPILED", 4)
-    monkeypatch.setattr(dispatcher, "MOST_BOUND", 2)
+    monkeypatch.setattr(table, "MOST_COMPILED", 4)
+    monkeypatch.setattr(cache, "MOST_BOUND", 2)
     fast, before = fuser.compile(torch.neg, dynamic=False), executables()
     for size in (1, 2, 1, 3, 1, 4, 1, 5, 1, 6):
         assert_agrees(fast, torch.neg, torch.ones(size))

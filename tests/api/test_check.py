@@ -10,10 +10,10 @@ from torch import nn
 from typer.testing import CliRunner
 
 import fuser
-from fuser.api.options import Options
 from fuser.cli import app
 from fuser.ir.nodes import Map
 from fuser.runtime import schedule
+from fuser.specialise.options import Options
 from tests.api.models import Counter
 from tests.hazards import CASES
 from tests.planting import with_source_changed

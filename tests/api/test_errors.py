@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import dispatcher
+from fuser.specialise import cache
 from tests.api.models import Counter, assert_agrees, network
 
 
@@ -38,10 +38,12 @@ class Branching(nn.Module):
 
 
 def test_an_uncapturable_model_is_told_its_place_and_another_way():
-    error = refusal(fuser.compile(nn.Sequential(nn.ReLU(), Branching())), torch.ones(3))
+    error = refusal(
+        fuser.compile(nn.Sequential(nn.ReLU(), Branching()), fullgraph=True), torch.ones(3)
+    )
     assert "depend on the values" in error.cause
     assert error.place.startswith(f"1 ({__file__}:")
-    assert 'backend="fuser"' in error.remedy
+    assert "torch.where" in error.remedy
 
 
 class Stepping(nn.Module):
@@ -54,21 +56,29 @@ class Stepping(nn.Module):
 
 def test_a_python_counter_that_the_result_follows_is_refused():
     model = nn.Sequential(Stepping())
-    assert refusal(fuser.compile(model), torch.ones(1)).place == "0.steps"
+    assert refusal(fuser.compile(model, fullgraph=True), torch.ones(1)).place == "0.steps"
     assert model[0].steps == 0
 
 
 BAD_CALLS = {
     "model": (lambda: fuser.compile(3), "cannot be compiled"),
     "tune": (lambda: fuser.compile(torch.neg, tune="fast"), "tune='fast'"),
+    "option": (lambda: fuser.compile(torch.neg, tunes="full"), "no option 'tunes'"),
+    "mode": (lambda: fuser.compile(torch.neg, mode="fast"), "no mode 'fast'"),
     "precision": (lambda: fuser.compile(torch.neg, precision="int4"), "precision='int4'"),
     "target": (lambda: fuser.explain(torch.neg, (torch.ones(1),), target="sm10"), "sm10"),
     "no inputs": (lambda: fuser.explain(torch.neg), "none was given"),
     "no plan": (lambda: fuser.compile(torch.neg).plan, "no plan yet"),
-    "shape": (lambda: fuser.compile(network())(torch.ones(2, 7)), "could not be traced"),
+    "shape": (lambda: fuser.compile(network())(torch.ones(2, 7)), "RuntimeError"),
     "count": (lambda: fuser.compile(network())(), "missing 1 required"),
-    "sparse": (lambda: fuser.compile(torch.neg)(torch.eye(2).to_sparse()), "sparse"),
-    "compressed": (lambda: fuser.compile(torch.neg)(torch.eye(2).to_sparse_csr()), "sparse"),
+    "sparse": (
+        lambda: fuser.compile(torch.neg, fullgraph=True)(torch.eye(2).to_sparse()),
+        "sparse",
+    ),
+    "compressed": (
+        lambda: fuser.compile(torch.neg, fullgraph=True)(torch.eye(2).to_sparse_csr()),
+        "sparse",
+    ),
 }
 
 
@@ -89,15 +99,15 @@ def test_an_unforeseen_failure_is_a_fuser_error_and_the_next_call_works(error, r
 
     fast, x = fuser.compile(torch.neg), torch.ones(2)
     with monkeypatch.context() as patch:
-        patch.setattr(dispatcher, "Bound", fail)
-        for told in (refusal(fast, x), refusal(fuser.compile, torch.neg, (x,))):
-            assert told.__cause__ is error
-            assert remedy in told.remedy
+        patch.setattr(cache, "Entry", fail)
+        for wrapped in (refusal(fast, x), refusal(fuser.compile, torch.neg, (x,))):
+            assert wrapped.__cause__ is error
+            assert remedy in wrapped.remedy
     assert_agrees(fast, torch.neg, x)
 
 
 def test_a_change_to_shared_memory_is_refused_before_anything_changes():
-    fast, x = fuser.compile(lambda a, b: a.add_(1) + b), torch.zeros(8)
+    fast, x = fuser.compile(lambda a, b: a.add_(1) + b, fullgraph=True), torch.zeros(8)
     assert fast(x[:4], x[4:]).tolist() == [1] * 4
     assert "shares memory with tensor argument 2" in refusal(fast, x[:4], x[2:6]).cause
     assert "expand" in refusal(fast, x[:1].expand(4), x[4:]).cause
@@ -106,7 +116,7 @@ def test_a_change_to_shared_memory_is_refused_before_anything_changes():
 
 def test_a_changed_buffer_that_is_also_an_argument_is_refused():
     model = Counter()
-    fast = fuser.compile(model)
+    fast = fuser.compile(model, fullgraph=True)
     fast(torch.ones(4))
     assert refusal(fast, model.total).place == "total"
 

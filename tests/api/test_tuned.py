@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import devices
 from fuser.codegen.sizes import Operands
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.libraries import offers
+from fuser.specialise import devices
 from fuser.targets import TARGETS
 from fuser.tuning import clock
 from fuser.tuning.trial import Trial

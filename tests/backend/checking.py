@@ -8,8 +8,8 @@ from torch import nn
 from torch.profiler import profile
 from torch.utils import _pytree as pytree
 
-from fuser.api.options import Options
 from fuser.backend.handover import HandOver
+from fuser.specialise.options import Options
 from tests.frontends.aten.checking import assert_same
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

@@ -3,8 +3,8 @@ import logging
 import pytest
 import torch
 
-from fuser.api.bound import Bound
 from fuser.backend.propagation import Propagation
+from fuser.specialise.entry import Entry
 from perf.workloads import tf32
 
 
@@ -26,13 +26,13 @@ def true_fp32():
 @pytest.fixture(autouse=True)
 def runs(monkeypatch):
     """The plan of each run of fuser's kernels. Dynamo may skip a frame, so there must be one."""
-    plans, run = [], Bound.run
+    plans, run = [], Entry.run
 
     def counted(bound, tensors):
-        plans.append(bound.made.plan)
+        plans.append(bound.specialisation.plan)
         return run(bound, tensors)
 
-    monkeypatch.setattr(Bound, "run", counted)
+    monkeypatch.setattr(Entry, "run", counted)
     yield plans
     assert plans, "fuser's kernels never ran"
 
@@ -48,13 +48,13 @@ def nothing_runs(runs):
 @pytest.fixture
 def bindings(monkeypatch):
     """A list that grows each time a plan is given weights, and would record a CUDA graph."""
-    made, bind = [], Bound.__init__
+    made, bind = [], Entry.__init__
 
     def counted(*arguments):
         made.append(None)
         bind(*arguments)
 
-    monkeypatch.setattr(Bound, "__init__", counted)
+    monkeypatch.setattr(Entry, "__init__", counted)
     return made
 
 

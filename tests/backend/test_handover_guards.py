@@ -126,7 +126,7 @@ STORIES = {
 @pytest.mark.parametrize("name", STORIES)
 @torch.no_grad()
 def test_a_change_between_calls_is_seen(name):
-    def told(compiler):
+    def wrap_error(compiler):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         model, change = STORIES[name]()
         run, x = compiler(model), torch.randn(2, 4)
@@ -134,7 +134,7 @@ def test_a_change_between_calls_is_seen(name):
         with change() or contextlib.nullcontext():
             return *before, run(x)
 
-    torch.testing.assert_close(told(handed_over), told(lambda model: model), **CLOSE)
+    torch.testing.assert_close(wrap_error(handed_over), wrap_error(lambda model: model), **CLOSE)
 
 
 def test_a_class_that_counts_needs_no_new_compile(runs):

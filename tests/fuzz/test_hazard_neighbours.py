@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api.options import Options
+from fuser.specialise.options import Options
 from perf.workloads import tf32
 from tests.frontends.aten.checking import assert_same
 from tests.fuzz.configs import random_backend, with_random_configs

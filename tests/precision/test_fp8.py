@@ -10,8 +10,6 @@ from torch import nn
 from triton.backends.compiler import GPUTarget
 
 import fuser
-from fuser.api.options import Options
-from fuser.api.sources import source_of
 from fuser.codegen.configs import ranked_configs
 from fuser.fusion.large_tiles import persistent_configs, specialised_configs
 from fuser.ir.nodes import Contract
@@ -19,6 +17,8 @@ from fuser.ir.scalar import FP8
 from fuser.runtime.compiler import Compiler, job_for
 from fuser.runtime.interpreter import Interpreter, interpret
 from fuser.runtime.schedule import Generated
+from fuser.specialise.options import Options
+from fuser.specialise.source import source_of
 from fuser.targets import TARGETS
 from fuser.tuning.trial import Trial
 from perf.workloads import WORKLOADS, seeded

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import fuser
-from fuser.frontends.aten.structure import dismantle
 from fuser.frontends.saved.build import Build
+from fuser.guards.structure import Flattened
 from fuser.ir.printer import format_graph
 from tests.saved import version1
 from tests.saved.editing import FIXTURES
@@ -32,7 +32,7 @@ def without_gradients():
 
 
 def assert_same_bits(actual, expected):
-    actual, expected = dismantle(actual)[0], dismantle(expected)[0]
+    actual, expected = list(Flattened(actual)), list(Flattened(expected))
     assert expected
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
 

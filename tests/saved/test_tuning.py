@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api.loaded import Loaded
-from fuser.api.options import Options
-from fuser.api.saved_tuning import tuning_of
 from fuser.codegen.configs import ranked_configs
 from fuser.frontends.saved.build import Build
 from fuser.fusion.choices import Choices
 from fuser.ir.scalar import FP8
 from fuser.runtime.interpreter import Interpreter
+from fuser.serialise.loaded import Loaded
+from fuser.serialise.tuning import tuning_of
+from fuser.specialise.options import Options
 from fuser.targets import TARGETS
 from fuser.targets.config import Config
 from tests.saved.editing import edited
@@ -105,7 +105,7 @@ def test_another_gpu_triton_or_template_rebuilds(name, other, tuned, path, monke
     ids=str,
 )
 def test_a_forged_config_is_never_used(fields, tuned, path, monkeypatch):
-    monkeypatch.setattr("fuser.api.saved_tuning._fingerprint", lambda _: "a forger can work it out")
+    monkeypatch.setattr("fuser.serialise.tuning._fingerprint", lambda _: "a forger can work it out")
     tuned()
     assert as_loaded(path, card())
     with edited(path, path) as (manifest, _):

@@ -1,7 +1,6 @@
 """Real `peft` adapters, on models that are tiny and have random weights."""
 
 import copy
-import threading
 
 import peft
 import pytest
@@ -166,16 +165,15 @@ def test_two_adapters_at_once_one_of_another_rank_and_one_deleted(model, followi
     following.check()
 
 
-@pytest.mark.parametrize("threads", [1, 2])
 @torch.no_grad()
-def test_a_call_that_would_itself_unmerge_is_refused(model, device, threads, monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: threads)
+def test_a_call_that_itself_unmerges_is_handed_over(model, device):
     x, fast = torch.randn(5, 16, device=device), fuser.compile(model, tune="off")
-    adapted = model(x)
+    adapted, twin = model(x), copy.deepcopy(model)
     model.merge_adapter()
-    with model.disable_adapter(), pytest.raises(fuser.FuserError, match="merged_adapters"):
-        fast(x)
-    model.unmerge_adapter()
+    with model.disable_adapter(), twin.disable_adapter():
+        with pytest.raises(fuser.FuserError, match="merged_adapters"):
+            fuser.compile(model, fullgraph=True)(x)
+        assert relative_error(fast(x), twin(x)) < 1e-4
     assert relative_error(model(x), adapted) < 1e-4
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api.watch import Watch
+from fuser.specialise.source import Model
 from tests.api.models import assert_agrees
 
 SETTINGS = {"gain": 1.0}
@@ -170,6 +170,10 @@ def test_a_property_a_weak_reference_and_a_tensors_attribute(monkeypatch):
     torch.testing.assert_close(fast(x), 6 * x)
 
 
+def guards_of(model, *args):
+    return Model(model).captured((args or (torch.ones(1),), {}))[1]
+
+
 class Served(nn.Module):
     def __init__(self, server):
         super().__init__()
@@ -184,19 +188,19 @@ class Served(nn.Module):
 def test_what_the_model_only_holds_is_not_wandered_into():
     requests = []
     model = Served(nested(WRAPPINGS["objects"][0], requests))
-    watch = Watch(model)
+    guards = guards_of(model)
     requests.append("one more")
     model.corpus[0] = 1
     model(torch.ones(1)), logging.getLogger("served.another")
-    assert watch.holds() and Watch(model).description == watch.description
+    assert guards.check() and guards_of(model).description == guards.description
 
 
 def test_reflection_does_not_open_a_librarys_objects():
     requests, graph = [], networkx.Graph()
     graph.server = nested(WRAPPINGS["objects"][0], requests)
-    watch = Watch(Reading(graph, lambda held: getattr(held, "gain", 1.0)))
+    guards = guards_of(Reading(graph, lambda held: getattr(held, "gain", 1.0)))
     requests.append("one more")
-    assert watch.holds()
+    assert guards.check()
 
 
 def test_a_librarys_model_holds_still_and_leads_nowhere():
@@ -206,10 +210,10 @@ def test_a_librarys_model_holds_still_and_leads_nowhere():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_attention_heads": 1}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
     model = peft.get_peft_model(llama, peft.LoraConfig(task_type="CAUSAL_LM")).eval()
-    watch = Watch(model)
-    model(torch.ones(1, 2, dtype=torch.long))
-    assert watch.holds()
-    assert len(watch._tables) < 10 * len(list(model.modules()))
+    guards = guards_of(model, ids := torch.ones(1, 2, dtype=torch.long))
+    model(ids)
+    assert guards.check()
+    assert len(guards._tables) < 10 * len(list(model.modules()))
 
 
 class Rescaling(nn.Module):
@@ -225,15 +229,18 @@ class Rescaling(nn.Module):
         return x * self.weight
 
 
-def test_a_change_through_data_is_made_if_it_is_in_place_and_is_otherwise_refused():
+def test_a_change_through_data_is_made_if_it_is_in_place_and_is_otherwise_handed_over():
     fast = fuser.compile(Rescaling(in_place=True))
     assert [fast(torch.ones(3))[0].item() for _ in range(3)] == [2, 4, 8]
     with pytest.raises(fuser.FuserError, match="assigning to its `data`"):
-        fuser.compile(Rescaling(in_place=False))(torch.ones(3))
+        fuser.compile(Rescaling(in_place=False), fullgraph=True)(torch.ones(3))
+    fast = fuser.compile(Rescaling(in_place=False))
+    assert [fast(torch.ones(3))[0].item() for _ in range(3)] == [2, 4, 8]
 
 
-def test_a_lazy_module_is_refused_and_left_as_it_was():
-    model = nn.LazyLinear(2)
-    with pytest.raises(fuser.FuserError, match="weight: this weight is lazy"):
-        fuser.compile(model)(torch.ones(3))
-    assert model(torch.ones(3)).shape == (2,)
+def test_a_lazy_module_is_handed_over_and_is_then_one_plan():
+    model, x = nn.LazyLinear(2), torch.ones(3)
+    with pytest.raises(fuser.FuserError, match="lazy"):
+        fuser.compile(model, fullgraph=True)(x)
+    assert_agrees(fuser.compile(model), model, x)
+    assert_agrees(fuser.compile(model, fullgraph=True), model, x)

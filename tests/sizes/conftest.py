@@ -1,7 +1,7 @@
 import pytest
 
-from fuser.api import devices
 from fuser.runtime.interpreter import Interpreter
+from fuser.specialise import devices
 from fuser.targets import TARGETS, target_of
 from tests.api.conftest import captures  # noqa: F401
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuser
-from fuser.api import devices
 from fuser.runtime.interpreter import Interpreter
+from fuser.specialise import devices
 from tests.fuzz.configs import random_backend
 from tests.running import relative_error
 

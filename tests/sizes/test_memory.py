@@ -8,14 +8,15 @@ import torch
 from torch import nn
 
 import fuser
-from fuser.api import catalogue, dispatcher
+from fuser.api.compiled import prepare as prepare_call
 from fuser.runtime.interpreter import Interpreter
 from fuser.runtime.schedule import Schedule
+from fuser.specialise import cache, table
 from tests.api.models import assert_agrees, network
 
 
 def plans(fast):
-    return list(fast._dispatcher._bound.values())
+    return list(fast._caller.cache._entries.values())
 
 
 def arenas(fast):
@@ -24,7 +25,7 @@ def arenas(fast):
 
 
 def test_plans_take_turns_in_one_arena_which_grows_and_shrinks(monkeypatch, device):
-    monkeypatch.setattr(dispatcher, "MOST_BOUND", 3)
+    monkeypatch.setattr(cache, "MOST_BOUND", 3)
     model = network().to(device)
     fast = fuser.compile(model, tune="off")
     for rows in (4, 40, 4, 4000, 40, 4, 4000):
@@ -38,13 +39,13 @@ def test_plans_take_turns_in_one_arena_which_grows_and_shrinks(monkeypatch, devi
 
 
 def test_many_lengths_leave_no_more_behind_than_a_few(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MOST_BOUND", 4)
-    monkeypatch.setattr(catalogue, "MOST_RESIZED", 4)
+    monkeypatch.setattr(cache, "MOST_BOUND", 4)
+    monkeypatch.setattr(table, "MOST_RESIZED", 4)
     fast = fuser.compile(network())
 
     def left_after(lengths):
         for rows in lengths:
-            fast.prepare(((torch.empty(rows, 8),), {}))
+            prepare_call(fast, ((torch.empty(rows, 8),), {}))
         gc.collect()
         kinds = list(map(type, gc.get_objects()))
         return kinds.count(Schedule), kinds.count(torch.Tensor)
@@ -53,13 +54,13 @@ def test_many_lengths_leave_no_more_behind_than_a_few(monkeypatch):
 
 
 def test_sizes_that_come_round_again_are_kept_up_to_a_limit(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MOST_BOUND", 3)
-    monkeypatch.setattr(catalogue, "MOST_RESIZED", 2)
-    monkeypatch.setattr(catalogue, "MOST_RECURRING", 10)
+    monkeypatch.setattr(cache, "MOST_BOUND", 3)
+    monkeypatch.setattr(table, "MOST_RESIZED", 2)
+    monkeypatch.setattr(table, "MOST_RECURRING", 10)
     fast = fuser.compile(torch.neg)
 
     def executables(sizes):
-        return [fast._dispatcher.prepared(((torch.empty(n),), {}), None).executable for n in sizes]
+        return [fast._caller.cache.prepare(((torch.empty(n),), {}), None).executable for n in sizes]
 
     rounds = [executables(range(2, 12)) for _ in range(4)]
     assert rounds[0] != rounds[1] and rounds[2] == rounds[3]
@@ -95,7 +96,7 @@ def test_a_trace_for_many_sizes_reads_new_weights_and_holds_no_old_ones(captures
 
 
 def test_a_call_in_a_callers_graph_has_an_arena_of_its_own_and_its_plan_is_kept(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MOST_BOUND", 1)
+    monkeypatch.setattr(cache, "MOST_BOUND", 1)
     model, x = network(), torch.randn(4, 8)
     fast = fuser.compile(model, (x,))
     (shared,), executable = arenas(fast), weakref.ref(plans(fast)[0].executable)
@@ -113,7 +114,7 @@ def test_a_call_in_a_callers_graph_has_an_arena_of_its_own_and_its_plan_is_kept(
 
 @pytest.mark.gpu
 def test_callers_graphs_outlive_the_arena_and_can_replay_at_once(monkeypatch):
-    monkeypatch.setattr(dispatcher, "MOST_BOUND", 3)
+    monkeypatch.setattr(cache, "MOST_BOUND", 3)
     model = network().cuda().requires_grad_(False)
     fast = fuser.compile(model, tune="off")
     inputs = [torch.randn(rows, 8, device="cuda") for rows in (4, 64, 900)]

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import BertConfig, BertModel
 
 import fuser
+from fuser.api.compiled import prepare as prepare_call
 from tests.running import relative_error
 
 
@@ -94,7 +95,7 @@ def test_bert_needs_no_trace_and_no_kernel_from_its_third_length_on(built, captu
 
     def prepare(length):
         tokens = torch.ones(1, length, dtype=torch.long)
-        fast.prepare(((tokens,), {"attention_mask": tokens}))
+        prepare_call(fast, ((tokens,), {"attention_mask": tokens}))
 
     prepare(128), prepare(256)
     before = len(built), len(captures)
@@ -124,7 +125,7 @@ def test_with_dynamic_off_each_size_has_kernels_of_its_own(captures):
 def test_a_size_far_from_all_others_gets_tiles_of_its_own(built):
     fast = fuser.compile(nn.Linear(512, 512).half(), tune="off")
     for rows in (2, 3, 1 << 16):
-        fast.prepare(((torch.empty(rows, 512, dtype=torch.half),), {}))
+        prepare_call(fast, ((torch.empty(rows, 512, dtype=torch.half),), {}))
     assert fast.plan.schedule.steps[0].config.block_m >= 128
 
 

@@ -18,7 +18,7 @@ from fuser.compat.pytorch import patched_in_this_thread, with_function_modes
 from fuser.errors import FuserError
 from fuser.frontends.aten import exchanges
 from fuser.frontends.aten.exchanges import Arguments, Exchange
-from fuser.frontends.aten.structure import tensors_in
+from fuser.guards.structure import tensors_in
 
 # The methods of a process group, in which every function of `torch.distributed` ends. Those that
 # overwrite their first argument either read it too, or only fill it.

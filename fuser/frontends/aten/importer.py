@@ -77,7 +77,7 @@ class Importer:
                 values[x] = Value(ops.constant(x.literal), self.concrete(x.example))
             return values[x] if isinstance(x, Slot) else x
 
-        needed, read = backward_slice(recorded, outputs, _has_effect)
+        needed, read = _backward_slice(recorded, outputs)
         for op in needed:
             with contextlib.nullcontext() if self.decomposing else _attributed_to(op):
                 args, kwargs = map_aggregate((op.args, op.kwargs), value)
@@ -178,19 +178,21 @@ def decompositions(op: OpOverload) -> list[Callable[..., Any]]:
     return [decomposition for decomposition in found if decomposition]
 
 
-def backward_slice(
-    recorded: Sequence[Op], outputs: Iterable[Any], is_kept: Callable[[Op], bool]
-) -> tuple[list[Op], set[Slot]]:
-    """The ops that `outputs` and the kept ops depend on, and the slots that all of those read."""
+def _backward_slice(recorded: Sequence[Op], outputs: Iterable[Any]) -> tuple[list[Op], set[Slot]]:
+    """The ops that `outputs` and all effects depend on, and the slots that those read."""
     needed, read = [], set(outputs)
     for op in reversed(recorded):
-        if any(isinstance(x, Slot) and x in read for x in op.results) or is_kept(op):
+        if any(isinstance(x, Slot) and x in read for x in op.results) or _has_effect(op):
             needed.append(op)
             read.update(op.operands)
     return needed[::-1], read
 
 
 def _has_effect(op: Op) -> bool:
+    is_foreign = op.target.namespace not in ("aten", "prims", "profiler")
+    is_for_effect = op.target is torch.ops.aten._print.default or (is_foreign and not op.results)
+    if is_for_effect and not may_write(op.target):
+        raise FuserError(f"{op.target} is called only for its side effect", place=op.place)
     return may_write(op.target) or op.target in ASSERTIONS
 
 

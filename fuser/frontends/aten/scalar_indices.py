@@ -4,19 +4,25 @@ PyTorch reads such an index as a Python number, which a graph cannot. As a vecto
 picks the same values, but gives a copy where eager gives a view.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fuser.compat.pytorch import storage_id
 from fuser.errors import FuserError
+from fuser.frontends.aten.calls import overwritten
+from fuser.frontends.aten.recorder import Op, Slot
+from fuser.frontends.aten.table import named_arguments
 from fuser.ir.scalar import INTEGERS
 
 
 class ScalarIndices:
+    """The parts that a trace has picked by 0-d indices, each with the tensor that it is of."""
+
     def __init__(self) -> None:
-        self._versions: list[tuple[Tensor, int]] = []
+        self._picks: list[tuple[Tensor, Tensor]] = []
 
     def call(self, function: Callable[..., Any], x: Tensor, key: Any, *value: Any) -> Any:
         """Runs `Tensor.__getitem__` or `Tensor.__setitem__`."""
@@ -31,16 +37,25 @@ class ScalarIndices:
             patch[...] = value[0]
             return function(x, vectors, patch.view(picked.shape))
         picked = picked.reshape(shape)
-        self._versions += [(x, x._version), (picked, picked._version)]
+        self._picks.append((x, picked))
         return picked
 
-    def require_unchanged(self) -> None:
+    def require_unchanged(self, recorded: Sequence[Op]) -> None:
         """A copy passes for a view only while neither side changes."""
-        if any(tensor._version != version for tensor, version in self._versions):
-            raise FuserError(
-                "a tensor is indexed by a 0-d tensor, and then it or the part is changed in place",
-                remedy="Index with a vector of one element, as in x[step[None]].",
-            )
+        viewed: set[int] = set()
+        sources = {storage_id(part): storage_id(whole) for whole, part in self._picks}
+        for op in recorded if sources else ():
+            written = overwritten(op.target, named_arguments(op.target, op.args, op.kwargs))
+            if viewed & _storages(written):
+                raise FuserError(
+                    "a tensor is indexed by a 0-d tensor, and then it or the part is changed",
+                    remedy="Index with a vector of one element, as in x[step[None]].",
+                )
+            viewed.update(*((n, sources[n]) for n in _storages(op.results) & sources.keys()))
+
+
+def _storages(values: Sequence[Any]) -> set[int]:
+    return {storage_id(value.example) for value in values if isinstance(value, Slot)}
 
 
 def _is_scalar(index: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fuser.compat.pytorch import without_modes
-from fuser.frontends.aten.state import ModelState
+from fuser.guards.inventory import Inventory
 from fuser.ir.scalar import FLOATS, compute_type
 
 _PRODUCTS = (Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul)
@@ -21,11 +21,13 @@ _tensors: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDicti
 
 
 class Scales:
-    def __init__(self, state: ModelState) -> None:
-        modules = (module for root in state.roots.values() for module in root.modules())
+    """The finder of such scales among the numbers that a model multiplies by."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        modules = (x for x in inventory.objects if isinstance(x, torch.nn.Module))
         tables = [x for module in modules for x in list(vars(module).values()) if type(x) is dict]
         self._tables = [x for x in tables if set(map(type, list(x.values()))) == {float}]
-        self._names = state.names
+        self._paths = inventory.paths
 
     def tensor_for(self, function: Any, args: tuple, kwargs: Any) -> Tensor | None:
         """For the call's second argument, if it multiplies floats by one of the scales."""
@@ -40,5 +42,5 @@ class Scales:
         with without_modes():
             made = torch.full((), number, dtype=dtype, device=device)
         tensor = _tensors.setdefault((number.hex(), dtype, device), made)
-        self._names[id(tensor)] = f"scale {number}"
+        self._paths[id(tensor)] = (f"scale {number}",)
         return tensor

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from fuser.compat import pytorch
 from fuser.compat.pytorch import FakeTensor, FakeTensorMode
-from fuser.errors import FuserError
+from fuser.errors import NotOnePlan
 from fuser.frontends.aten.memory import Layout
 from fuser.frontends.aten.recorder import fake_like
 from fuser.frontends.aten.scalar_indices import ScalarIndices
@@ -25,21 +25,28 @@ class Substitution(TorchFunctionMode):
     One on `meta` is faked on `device`: there a model would lose its literals, and ignore autocast.
     """
 
-    def __init__(self, fake_mode: FakeTensorMode, device: torch.device, scales: Scales) -> None:
+    def __init__(
+        self,
+        fake_mode: FakeTensorMode,
+        device: torch.device,
+        scales: Scales,
+        on_new_fake: Callable[[Tensor, Tensor], None],
+    ) -> None:
         super().__init__()
         self._fake_mode, self._device, self._scales = fake_mode, device, scales
         self.scalar_indices = ScalarIndices()
         # Each real tensor with its fake, by the id of the real one.
-        self.fakes: dict[int, tuple[Tensor, Tensor]] = {}
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._reals: dict[int, Tensor] = {}
-        self.on_new_fake: Callable[[Tensor], object] = id
+        self._on_new_fake = on_new_fake
 
     def fake_of(self, real: Tensor) -> Tensor:
-        if id(real) not in self.fakes:
+        if id(real) not in self._fakes:
             fake = self.new_fake(real)
-            self.fakes[id(real)], self._reals[id(fake)] = (real, fake), real
-            self.on_new_fake(fake)
-        return self.fakes[id(real)][1]
+            self._fakes[id(real)], self._reals[id(fake)] = (real, fake), real
+            with pytorch.without_modes():
+                self._on_new_fake(real, fake)
+        return self._fakes[id(real)][1]
 
     def new_fake(self, real: Tensor, *layout: Any) -> Tensor:
         with pytorch.without_modes():
@@ -58,7 +65,7 @@ class Substitution(TorchFunctionMode):
         if func == _SET_DATA:
             return _require_same_memory(*args)
         if func is Tensor.data_ptr:
-            raise FuserError("the model reads a tensor's address")
+            raise NotOnePlan("the model reads a tensor's address")
         if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
             return self.scalar_indices.call(func, *args)
         # `self.total += x` must assign the buffer itself, and not its fake.
@@ -82,17 +89,17 @@ class Substitution(TorchFunctionMode):
 
 def _require_plain(tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
-        raise FuserError("a weight is lazy, and has no shape yet", remedy="Call the model first.")
+        raise NotOnePlan("a weight is lazy, and has no shape yet", remedy="Call the model first.")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise FuserError("a tensor is sparse, nested or quantised", remedy="Use dense tensors.")
+        raise NotOnePlan("a tensor is sparse, nested or quantised", remedy="Use dense tensors.")
     if pytorch.overrides_ops(type(tensor)):
-        raise FuserError(f"a tensor is of the subclass {type(tensor).__name__}")
+        raise NotOnePlan(f"a tensor is of the subclass {type(tensor).__name__}")
 
 
 def _require_same_memory(old: Tensor, new: Tensor) -> None:
     """`x.data += y` assigns too, and changes nothing by that."""
     if not (pytorch.shares_storage(old, new) and Layout.of(old) == Layout.of(new)):
-        raise FuserError(
+        raise NotOnePlan(
             "the model gives a tensor other memory, by assigning to its `data`",
             remedy="Change it in place, with `x.data.copy_(new)`.",
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fuser.compat.pytorch import FakeTensorMode, expression_of, fake_view, storage_id
+from fuser.errors import FuserError
 from fuser.frontends.aten.importer import SYMBOLIC
 from fuser.frontends.aten.trace import Trace
 from fuser.frontends.capture import Capture
@@ -30,7 +31,6 @@ class SymbolicTrace:
         numbers = (n for layout in self._layouts for n in layout if isinstance(n, torch.SymInt))
         return any(number.node.expr.free_symbols for number in numbers)
 
-    @torch.inference_mode(False)
     def capture(self, tensors: Sequence[Tensor], weights: Mapping[str, Tensor]) -> Capture | None:
         """None if, at these sizes, the model's Python might have gone another way."""
         given = [(*tensor.shape, *tensor.stride(), 0) for tensor in tensors]
@@ -42,7 +42,10 @@ class SymbolicTrace:
             return None
         if not all(sizes.evaluated(condition) is sympy.true for condition in self._conditions):
             return None
-        return self._trace.imported(weights, sizes.concrete)
+        try:
+            return self._trace.imported(weights, sizes.concrete)
+        except FuserError:  # a trace with numbers will say why
+            return None
 
 
 class Sizes:
@@ -76,12 +79,13 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 def _conditions(arguments: Sequence[Any]) -> Iterator[sympy.Basic]:
     """All that the trace took for granted about its symbols."""
     symbols = arguments[0].fake_mode.shape_env
-    yield from (guard.expr for guard in symbols.guards)
-    yield from (check.expr for check in symbols.deferred_runtime_asserts.get(None, ()))
     for number in (n for tensor in arguments for n in _layout(tensor)):
         if isinstance(number, torch.SymInt):
             symbol = expression_of(number)
-            yield sympy.Eq(symbol, number.node.expr, evaluate=False)
             if bounds := symbols.var_to_range.get(symbol):
                 yield sympy.Le(bounds.lower, symbol, evaluate=False)
                 yield sympy.Le(symbol, bounds.upper, evaluate=False)
+            yield sympy.Eq(symbol, number.node.expr, evaluate=False)
+    # These come last, as they may divide by a size that the bounds keep from zero.
+    yield from (guard.expr for guard in symbols.guards)
+    yield from (check.expr for check in symbols.deferred_runtime_asserts.get(None, ()))

@@ -12,6 +12,7 @@ from fuser.frontends.aten.importer import Importer, as_traced
 from fuser.frontends.aten.memory import Value, result_strides
 from fuser.frontends.aten.recorder import Op, Slot
 from fuser.frontends.capture import Capture
+from fuser.guards.structure import Spec, unflatten
 from fuser.ir import ops
 from fuser.ir.graph import Graph
 from fuser.ir.nodes import Node, Weight
@@ -27,10 +28,11 @@ class Trace:
     weights: Mapping[Slot, Weight]
     outputs: Sequence[Slot]
     device: torch.device
-    # Makes the call's result of the outputs.
-    build_result: Callable[..., Any] = tuple
+    # The structure of the call's result, if that is not just the outputs.
+    result: Spec | None = None
 
     @collector_paused()
+    @torch.inference_mode(False)
     def imported(
         self, weights: Mapping[str, Tensor], concrete: Callable[[Any], Any] = as_traced
     ) -> Capture:
@@ -55,7 +57,7 @@ class Trace:
         return Capture(
             graph=graph,
             weights={name: tensor for name, tensor in weights.items() if name in used},
-            rebuild=_rebuilder(self.build_result, picks[: len(self.outputs)], moves),
+            rebuild=_Rebuilder(self.result, picks[: len(self.outputs)], moves),
             result_strides=tuple(result_strides(value.example) for value in results),
             writes=tuple(changes),
         )
@@ -76,13 +78,19 @@ def _distinct_results(
     return known[len(arguments) :], picks
 
 
-def _rebuilder(
-    build: Callable[..., Any], picks: Sequence[int], moves: dict[int, torch.device]
-) -> Callable[[Sequence[Tensor], Sequence[Tensor]], Any]:
-    def rebuild(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> Any:
-        if moves:
-            results = [t.to(moves.get(n, t.device)) for n, t in enumerate(results)]
-        tensors = (*arguments, *results)
-        return build([tensors[pick] for pick in picks])
+@dataclass(frozen=True)
+class _Rebuilder:
+    """A `Capture.rebuild`. `moves` has the results that belong on another device than the plan."""
 
-    return rebuild
+    result: Spec | None
+    picks: Sequence[int]
+    moves: dict[int, torch.device]
+
+    def __call__(self, results: Sequence[Tensor], arguments: Sequence[Tensor]) -> Any:
+        if self.moves:
+            results = [t.to(self.moves.get(n, t.device)) for n, t in enumerate(results)]
+        tensors = (*arguments, *results)
+        picked = [tensors[pick] for pick in self.picks]
+        if self.result is None:
+            return tuple(picked)
+        return unflatten(self.result, picked, getattr(arguments, "objects", ()))

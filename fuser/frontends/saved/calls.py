@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fuser.frontends.saved import schema
 from fuser.frontends.saved.container import require
 from fuser.frontends.saved.values import CPU, Encoder, Placeholder, builder
+from fuser.guards.structure import Flattened, unflatten
 from fuser.ir.scalar import type_name
 
 
@@ -26,7 +26,8 @@ def encoded_call(
         inputs.append(schema.TensorType(shape=shape, strides=x.stride(), dtype=dtype))
         return Placeholder.of(x, len(inputs) - 1)
 
-    args, kwargs = pytree.tree_map_only(Tensor, placeholder, (args, kwargs))
+    flat = Flattened((args, dict(kwargs)))
+    args, kwargs = unflatten(flat.spec, list(map(placeholder, flat)))
     encode = Encoder(device, "the call")
     return (
         tuple(encode(value, (f"arg{n}",)) for n, value in enumerate(args)),

@@ -4,7 +4,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from fuser.frontends.aten import capture
-from fuser.frontends.aten.structure import dismantle
+from fuser.guards.structure import Flattened
 from fuser.ir.nodes import Opaque
 from fuser.ir.reference import evaluate
 from fuser.ir.verify import verify
@@ -29,7 +29,7 @@ def run(captured, *args, **kwargs):
 
 def assert_same(actual, expected, **tolerances):
     assert type(actual) is type(expected)
-    actual, expected = dismantle(actual)[0], dismantle(expected)[0]
+    actual, expected = list(Flattened(actual)), list(Flattened(expected))
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 

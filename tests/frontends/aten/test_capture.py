@@ -40,12 +40,12 @@ class Tied(nn.Module):
         return self.first(x)
 
 
-def test_inputs_are_the_tensor_leaves_even_if_unused_or_repeated():
+def test_inputs_are_the_tensor_leaves_even_if_unused():
     def fn(pair, scale, *, extra, unused):
         return {"sum": pair[0] * scale - pair[1], "more": [extra["x"] + 1, None, "text"]}
 
     x = torch.randn(3)
-    captured = check(fn, (x, x), 2.0, unused=torch.ones(2), extra={"x": torch.ones(5)})
+    captured = check(fn, (x, x + 1), 2.0, unused=torch.ones(2), extra={"x": torch.ones(5)})
     assert [i.name for i in captured.graph.inputs] == ["arg0[0]", "arg0[1]", "unused", "extra['x']"]
     result = run(captured, (x, x * 0), 2.0, unused=torch.ones(2), extra={"x": torch.ones(5)})
     assert torch.equal(result["sum"], x * 2)
@@ -225,7 +225,8 @@ def test_capture_alters_nothing():
 
     model, x = Stateful(), torch.zeros(3, 4)
     generator = torch.get_rng_state()
-    capture(model, (x,), {})
+    with pytest.raises(FuserError, match="changes the model's Python state"):
+        capture(model, (x,), {})
     assert torch.equal(torch.get_rng_state(), generator)
     assert not x.any() and not model.calls and not model.norm.num_batches_tracked
     assert model.seen == [] and not model.total.any()
@@ -254,7 +255,7 @@ def test_data_dependent_control_flow_is_a_short_error(capfd):
         (lambda x: x.sum().item(), "Python number"),
         (lambda x: x[:LENGTH] + 1, "value"),
         (lambda x: x * (OFFSET * 2).sum().item(), "Python number"),
-        (torch.jit.trace(nn.ReLU(), torch.ones(3)), "TorchScript"),
+        (torch.jit.trace(nn.ReLU(), torch.ones(3)), "TracedModule"),
         (lambda x: x @ torch.ones(5), "could not be traced"),
         (lambda x: x.numpy(), "could not be traced"),
         (lambda x: x.unsqueeze_(0), "shape of an argument"),
@@ -265,10 +266,10 @@ def test_what_cannot_be_captured(fn, message):
         capture(fn, (torch.ones(3),), {})
 
 
-def test_arguments_that_hide_or_gain_tensors_are_refused():
-    with pytest.raises(FuserError, match="Holder holds tensors"):
-        capture(lambda h: h.items[0] + 1, (Holder(torch.ones(2)),), {})
+def test_an_argument_may_hold_tensors_but_not_gain_any():
+    captured = capture(lambda h: h.items[0] + 1, (Holder(torch.ones(2)),), {})
+    assert [node.shape for node in captured.graph.inputs] == [(2,)]
     holder = Holder()
-    with pytest.raises(FuserError, match="changes which tensors"):
+    with pytest.raises(FuserError, match="changes what an argument holds"):
         capture(lambda h, x: h.items.append(x + 1), (holder, torch.ones(2)), {})
     assert holder.items == []

@@ -158,9 +158,10 @@ class Counter(nn.Module):
     def forward(self, x):
         self.cache.index_copy_(0, self.steps[None], x[:1])
         self.steps += 1
-        self.total = self.total + x.sum(0)
+        self.total += x.sum(0)
         self.plain.sub_(1)
-        previous, self.last = self.last, self.last + x[0]
+        previous = self.last.clone()
+        self.last.add_(x[0])
         return x + self.cache.sum(0) + self.total + self.plain, previous
 
 

@@ -8,7 +8,7 @@ import torch
 import fuser
 from fuser.errors import FuserError
 from fuser.frontends.aten import capture
-from fuser.frontends.aten.structure import dismantle
+from fuser.guards.structure import Flattened
 from fuser.ir.scalar import HALVES
 from tests.frontends.aten.checking import assert_same, fallbacks, run
 from tests.frontends.aten.opinfo import OPS, samples
@@ -38,7 +38,7 @@ def through_kernels(function, tensors):
 
 
 def largest(result):
-    floats = [x for x in dismantle(result)[0] if x.is_floating_point() and x.numel()]
+    floats = [x for x in list(Flattened(result)) if x.is_floating_point() and x.numel()]
     return max([1, *(x.nan_to_num(0, 0, 0).abs().max().item() for x in floats)])
 
 

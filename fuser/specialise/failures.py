@@ -1,4 +1,4 @@
-"""Tells every failure as a `FuserError`."""
+"""Wraps every failure in a `FuserError`."""
 
 import traceback
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, NotOnePlan
 
 
-def told(error: Exception) -> FuserError:
+def wrap_error(error: Exception) -> FuserError:
     """For an error that nothing nearer to it has explained."""
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
@@ -23,10 +23,19 @@ def told(error: Exception) -> FuserError:
 
 
 @contextmanager
-def telling_failures() -> Iterator[None]:
+def wrapping_errors() -> Iterator[None]:
     try:
         yield
     except FuserError:
         raise
     except Exception as error:
-        raise told(error) from error
+        raise wrap_error(error) from error
+
+
+@contextmanager
+def needing_one_plan(what: str) -> Iterator[None]:
+    try:
+        yield
+    except NotOnePlan as error:
+        cause = f"{what} needs a call that is one plan, but {error.cause}"
+        raise FuserError(cause, place=error.place, remedy=error.remedy) from error

@@ -1,4 +1,4 @@
-"""Sizes that no call has had yet, which are planned so that their kernels are ready."""
+"""Size buckets: sizes that no call has had yet, planned so that their kernels are ready."""
 
 import itertools
 import math
@@ -12,14 +12,14 @@ Sizes = dict[Axis, int]
 Planner = Callable[[Sizes], Schedule | None]
 
 _NUDGES = (1, -1, 2, -2, 4, 8, 16, 32, 64)
-# One rung of the ladder has about this many times the elements of the last.
-_GROWTHS, _MOST_RUNGS = (6, 3), 3
-# The call that rehearses waits for them all to compile.
+# A bucket has about this many times the elements of the last.
+_GROWTHS, _MOST_BUCKETS = (6, 3), 3
+# The call that plans them waits for them all to compile.
 _MOST_KERNELS = 160
 
 
-def rehearsals(sizes: Sizes, own: Schedule, planned: Planner) -> list[Schedule]:
-    """Plans for the nearest other sizes, and for a ladder of much larger and smaller ones.
+def size_buckets(sizes: Sizes, own: Schedule, planned: Planner) -> list[Schedule]:
+    """Plans for the nearest other sizes, and for a series of much larger and smaller ones.
 
     The first shows which numbers in a kernel vary, and which of their factors are no accident. The
     others want other tiles. `own` is the plan for `sizes`.
@@ -31,24 +31,24 @@ def rehearsals(sizes: Sizes, own: Schedule, planned: Planner) -> list[Schedule]:
     else:
         return []
     room = _MOST_KERNELS // max(1, len(own.kernels)) - 2
-    ladders = (_ladder(near, own, 2 * abs(nudge), way, planned) for way in (1, -1))
-    return [neighbour, *itertools.islice(itertools.chain(*ladders), max(0, room))]
+    series = (_series(near, own, 2 * abs(nudge), way, planned) for way in (1, -1))
+    return [neighbour, *itertools.islice(itertools.chain(*series), max(0, room))]
 
 
-def _ladder(
+def _series(
     sizes: Sizes, own: Schedule, unit: int, way: int, planned: Planner
 ) -> Iterator[Schedule]:
-    for _ in range(_MOST_RUNGS):
+    for _ in range(_MOST_BUCKETS):
         for growth in _GROWTHS:
             scaled = _scaled(sizes, growth**way, unit)
-            if scaled != sizes and (rung := planned(scaled)):
+            if scaled != sizes and (bucket := planned(scaled)):
                 break
         else:
             return
-        yield rung
-        if _tiles(rung) == _tiles(own):
+        yield bucket
+        if _tiles(bucket) == _tiles(own):
             return
-        sizes, own = scaled, rung
+        sizes, own = scaled, bucket
 
 
 def _tiles(schedule: Schedule) -> list[tuple[int, int]]:

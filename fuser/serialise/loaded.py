@@ -9,9 +9,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fuser.api.options import Options
-from fuser.api.saved_tuning import aligned_as_tuned, as_tuned, hardware_of
-from fuser.api.sources import Call, Source, as_tensor, tf32_switches
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
 from fuser.frontends.fallbacks import ambient_autocast
@@ -19,15 +16,20 @@ from fuser.frontends.saved import schema
 from fuser.frontends.saved.build import Build
 from fuser.frontends.saved.calls import Signature, encoded_call
 from fuser.frontends.saved.values import encoded_autocast
+from fuser.guards.signature import Call
+from fuser.guards.state import State
 from fuser.ir.graph import Graph
 from fuser.passes.precision import Precision
 from fuser.runtime.backend import Backend
 from fuser.runtime.schedule import Schedule
+from fuser.serialise.tuning import aligned_as_tuned, as_tuned, hardware_of
+from fuser.specialise.options import Options
+from fuser.specialise.source import Source, as_tensor, tf32_switches
 from fuser.targets import Target
 
 
-class _State:
-    """All that there is to watch: its tensors are replaced when the build moves."""
+class _Buffers:
+    """The attributes of a loaded build."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
@@ -39,10 +41,13 @@ class _State:
 
 
 class Loaded(Source):
+    """A source whose graphs, weights and tuning come from a saved build."""
+
     is_file, is_resizable = True, False
 
     def __init__(self, build: Build, options: Options) -> None:
-        self.build, self._options, self.model = build, options, _State(build.state)
+        self.build, self._options, self.model = build, options, _Buffers(build.state)
+        self.state = State(build.state)
         self._numbers = WeakKeyDictionary[Graph, int]()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +62,8 @@ class Loaded(Source):
     def move_to(self, device: torch.device) -> None:
         if device != self.build.device:
             self.build.move_to(device)
-            self.model.tensors = self.build.state
+            self.model.tensors, self.state.is_current = self.build.state, False
+            self.state = State(self.build.state)
 
     def capture(self, call: Call | None) -> Capture:
         build = self.build

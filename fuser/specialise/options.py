@@ -1,9 +1,9 @@
 """The options of `compile` and `explain`, and what they mean for a schedule."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
-from fuser.api.sources import Source
 from fuser.codegen.configs import untuned_config
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture
@@ -11,20 +11,44 @@ from fuser.fusion.choices import USUAL, Choices
 from fuser.fusion.siblings import Bundle
 from fuser.passes.precision import Precision
 from fuser.runtime.schedule import Schedule, make_schedule
+from fuser.specialise.source import Source
 from fuser.targets import Target
 from fuser.targets.config import Config
 from fuser.tuning.search import EFFORTS
 
 _PRECISIONS = (None, "tf32", "fp16", "fp8")
+# `torch.compile`'s modes. Every plan is replayed as a graph, so one only says how hard to tune.
+_MODES = {
+    "default": "quick",
+    "lite": "off",
+    "reduce-overhead": "quick",
+    "max-autotune": "full",
+    "max-autotune-no-cudagraphs": "full",
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    tune: str
-    freeze: bool
-    precision: str | None
+    """The options of `fuser.compile`."""
+
+    tune: str = "quick"
+    freeze: bool = False
+    precision: str | None = None
     libraries: bool = True
     dynamic: bool = True
+    fullgraph: bool = False
+
+    @classmethod
+    def of(cls, mode: str | None, given: Mapping[str, Any]) -> "Options":
+        """From a `torch.compile` mode and options by name, any of which may be unknown."""
+        mode, names = mode or "default", [field.name for field in fields(cls)]
+        for kind, values, allowed in (("mode", [mode], _MODES), ("option", given, names)):
+            if unknown := [value for value in values if value not in allowed]:
+                raise FuserError(
+                    f"fuser has no {kind} {unknown[0]!r}",
+                    remedy=f"Choose from {', '.join(map(repr, allowed))}.",
+                )
+        return cls(**{"tune": _MODES[mode], **given})
 
     def __post_init__(self) -> None:
         for name, allowed in (("tune", tuple(EFFORTS)), ("precision", _PRECISIONS)):

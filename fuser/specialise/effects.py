@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, NotOnePlan
 from fuser.runtime.binding import memory_of
 
 
-class OverlapError(FuserError):
-    """The refusal to change memory that two tensors share. Nothing has been changed."""
-
-
-class Changes:
-    """The new values of a call's arguments and weights, each by its position or its name."""
+class Mutations:
+    """The arguments and weights that a call changes in place, by position and by name."""
 
     def __init__(self, writes: Sequence[int | str], weights: Mapping[str, Tensor]) -> None:
         self._writes, self._weights = writes, weights
@@ -48,7 +44,7 @@ class Changes:
                 raise _refusal(key, "its elements share memory, as after expand()")
         self._weights_are_apart = True
 
-    def make(self, values: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
+    def apply(self, values: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
         for key, value in zip(self._writes, values, strict=True):
             tensor = self._target(key, arguments)
             base = tensor if tensor._base is None else tensor._base
@@ -62,24 +58,28 @@ class Changes:
 
 
 class History:
-    """Without one, a loss with other terms would quietly get only part of its gradient."""
+    """An autograd history that refuses `backward()`, so that no loss gets a partial gradient."""
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         self._learnable = [weight for weight in weights if weight.requires_grad]
 
-    def given_to(self, outputs: list[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
+    def attached(self, outputs: list[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, following from all that can learn by a step that refuses `backward()`."""
+        if not torch.is_grad_enabled():
+            return outputs
         sources = [tensor for tensor in arguments if tensor.requires_grad] + self._from_weights
         return _NoBackward.apply(outputs, *sources) if outputs and sources else outputs
 
     @cached_property
     def _from_weights(self) -> list[Tensor]:
         """One value that follows from every weight, so that a call need not list them all."""
-        stand_in = torch.empty(0, device="cpu")
-        return [*_NoBackward.apply([stand_in], *self._learnable)] if self._learnable else []
+        empty = torch.empty(0, device="cpu")
+        return [*_NoBackward.apply([empty], *self._learnable)] if self._learnable else []
 
 
 class _NoBackward(torch.autograd.Function):
+    """The identity, with no derivative."""
+
     @staticmethod
     def forward(context: Any, results: list[Tensor], *learnable: Tensor) -> tuple[Tensor, ...]:
         return tuple(results)
@@ -110,7 +110,7 @@ def _named(key: int | str) -> str:
 
 
 def _refusal(key: int | str, why: str) -> FuserError:
-    return OverlapError(
+    return NotOnePlan(
         f"the call changes this tensor in place, but {why}",
         place=_named(key),
         remedy="Use a clone of it.",

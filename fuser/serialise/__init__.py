@@ -1,0 +1,1 @@
+"""Saving compiled plans, and running saved ones. `frontends.saved` has the file format."""

@@ -1,0 +1,1 @@
+"""The plan cache: finding, making and binding the plan for each call."""
