@@ -33,9 +33,9 @@ _backend = functools.partial(compile_graph, session=lambda: _active.get() or _OU
 class HandOver(Session):
     """A model that runs through Dynamo and the backend, with the promises of `fuser.compile`."""
 
-    def __init__(self, model: Any, options: Options, snapshot: Snapshot | None = None) -> None:
+    def __init__(self, model: Any, options: Options, snapshot: Snapshot) -> None:
         super().__init__(options)
-        self._model, self._snapshot = model, snapshot or Snapshot(model)
+        self._model, self._snapshot = model, snapshot
         self._entry = _entry(getattr(model, "__qualname__", type(model).__qualname__))
         self.compiles = Counter[tuple[CodeType, int]]()
         # Under `freeze`: each frozen weight's path, and its version when this call began.

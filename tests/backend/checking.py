@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from fuser.backend.handover import HandOver
 from fuser.specialise.options import Options
+from fuser.specialise.snapshot import Snapshot
 from tests.frontends.aten.checking import assert_same
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -68,14 +69,15 @@ def check(model, make, *, backward=False, calls=2, close=CLOSE, **options):
 
 def handed_over(model, *, freeze=False):
     """The model as `fuser.compile` runs it when a call is not one plan."""
-    hand_over = HandOver(model, Options("off", freeze, None))
+    snapshot = Snapshot(model)
+    hand_over = HandOver(model, Options("off", freeze, None), snapshot)
 
     def call(*args, **kwargs):
         return hand_over(args, kwargs)
 
     if not isinstance(model, nn.Module):
         functools.update_wrapper(call, model)  # `generate` reads the signature
-    call.refresh = hand_over.refresh
+    call.refresh = lambda: snapshot.clear() or hand_over.refresh()
     return call
 
 

@@ -148,7 +148,6 @@ def test_frozen_weights_are_renewed_by_refresh_alone(assign, traces):
     names = dict(model.named_parameters()) if assign else changed
     model.load_state_dict({name: changed[name] for name in names}, strict=False, assign=assign)
     torch.testing.assert_close(fast(x), before, **CLOSE)
-    fast.refresh.__self__._snapshot.clear()
     fast.refresh()
     torch.testing.assert_close(fast(x), model(x), **CLOSE)
     assert not traces

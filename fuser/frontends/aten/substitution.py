@@ -55,6 +55,14 @@ class Substitution(TorchFunctionMode):
             fake = fake_like(self._fake_mode, real, *layout, device=device)
             return fake.requires_grad_(real.requires_grad)
 
+    def require_same_layouts(self) -> None:
+        """A plan can change a weight's values, but not its shape or its `requires_grad`."""
+        for real, fake in self._fakes.values():
+            with pytorch.without_modes():
+                forms = [(t.shape, t.stride(), t.requires_grad) for t in (real, fake)]
+            if forms[0] != forms[1]:
+                raise NotOnePlan("the model changes a weight's shape, or whether it is trained")
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         scale = self._scales.tensor_for(func, args, kwargs)
         args, kwargs = self.faked(args), self.faked(kwargs or {})
@@ -64,8 +72,8 @@ class Substitution(TorchFunctionMode):
             func = pytorch.tensor_of_symbols
         if func == _SET_DATA:
             return _require_same_memory(*args)
-        if func is Tensor.data_ptr:
-            raise NotOnePlan("the model reads a tensor's address")
+        if func is Tensor.data_ptr or func is Tensor.set_:
+            raise NotOnePlan("the model reads or sets a tensor's address")
         if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
             return self.scalar_indices.call(func, *args)
         # `self.total += x` must assign the buffer itself, and not its fake.

@@ -71,6 +71,7 @@ class Tracer:
                     result = self._model(*args, **kwargs)
                 flat = Flattened(result, before, self.inventory.numbers)
                 outputs = list(map(self.recorder.slot, self._fakes.faked([*flat, *token])))
+                self._fakes.require_same_layouts()
                 self._fakes.scalar_indices.require_unchanged(self.recorder.ops[start:])
                 after, is_left_learning = Flattened(call), torch.is_grad_enabled()
         except (Exception, Abort) as error:
