@@ -43,7 +43,7 @@ def put_numbers_in_tensors(graph: fx.Graph) -> None:
 
     @functools.cache
     def tensor_of(number: fx.Node, device: torch.device) -> fx.Node:
-        options = {"dtype": _NUMBERS[type(example(number))], "device": device}
+        options: Any = {"dtype": _NUMBERS[type(example(number))], "device": device}
         node = graph.call_function(torch.full, ((), number), options)
         with example(reader).fake_mode:
             node.meta["example_value"] = torch.empty((), **options)

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,31 +38,26 @@ class _Partitioner:
     """The writer of the `outer` graph, in which PyTorch runs all that no partition holds."""
 
     def __init__(self, graph: fx.Graph, session: Callable[[], Session]) -> None:
-        self.outer, self._graph, self._session = fx.Graph(), graph, session
+        self.outer, self._session = fx.Graph(), session
         inputs = enumerate(graph.find_nodes(op="placeholder"))
         self._copies = {node: self.outer.placeholder(f"x{n}") for n, node in inputs}
         self._written = {storage for node in graph.nodes for storage in info(node).writes}
-        for run in self._runs():
-            self._add(run)
+        run, returned = _Run(), set(graph.output_node().all_input_nodes)
+        for node in graph.nodes:
+            kind = info(node).kind
+            if node.op == "output" or kind is Kind.EAGER or run.ends_before(node):
+                self._add(run.nodes)
+                run = _Run()
+            if kind in (Kind.EAGER, Kind.EARLY) or not run.made.issuperset(_recorded_writes(node)):
+                self._copy(node)
+            else:
+                run.add(node, is_returned=node in returned)
 
     def _copy(self, node: fx.Node) -> fx.Node:
         """The node's value in the outer graph. PyTorch computes it, if no partition has."""
         if node not in self._copies:
             self._copies[node] = self.outer.node_copy(node, self._copy)
         return self._copies[node]
-
-    def _runs(self) -> Iterator[list[fx.Node]]:
-        """The runs of nodes that one plan can serve. The nodes between them are copied."""
-        run, returned = _Run(), set(self._graph.output_node().all_input_nodes)
-        for node in self._graph.nodes:
-            kind = info(node).kind
-            if node.op == "output" or kind is Kind.EAGER or run.ends_before(node):
-                yield run.nodes
-                run = _Run()
-            if kind in (Kind.EAGER, Kind.EARLY) or not run.made.issuperset(_recorded_writes(node)):
-                self._copy(node)
-            else:
-                run.add(node, is_returned=node in returned)
 
     def _add(self, run: list[fx.Node]) -> None:
         members, fused = set(run), [node for node in run if info(node).kind is Kind.FUSED]
@@ -82,7 +77,7 @@ class _Partitioner:
 
 
 class _Run:
-    """A run of nodes that is being gathered."""
+    """The nodes gathered so far for one partition."""
 
     def __init__(self) -> None:
         self.nodes: list[fx.Node] = []

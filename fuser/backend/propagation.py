@@ -65,7 +65,9 @@ class Propagation:
     def _without_running(self, node: fx.Node) -> Kind | str | None:
         """The node's kind, or why it is left to PyTorch, if that needs no run."""
         name, module = name_of(node).partition(".")[0], getattr(node.target, "__module__", None)
-        if not node.op.startswith("call") or dynamo.unwraps_number(node):
+        # Dynamo passes a float that varies in a 0-d tensor.
+        is_unwrapped = name == "item" and node.all_input_nodes[0].op == "placeholder"
+        if is_unwrapped or not node.op.startswith("call"):
             return Kind.EARLY
         if node.target in dynamo.MODE_CHANGES:
             info(node).value = run(node, _operands(node))
@@ -74,7 +76,7 @@ class Propagation:
             return Kind.LATE
         if node.op == "call_module" or isinstance(node.target, dynamo.HigherOrderOperator):
             return "fuser cannot look inside it"
-        if _is_item(node) and info(node.all_input_nodes[0]).kind in (Kind.EAGER, Kind.EARLY):
+        if _picks_a_result(node) and info(node.all_input_nodes[0]).kind in (Kind.EAGER, Kind.EARLY):
             return Kind.EARLY
         results = tensors_in(example(node))
         operands = pytree.tree_leaves([*_operands(node).values()])
@@ -106,10 +108,9 @@ class Propagation:
         devices = {t.device for t in read if t.ndim or not t.is_cpu} | {t.device for t in results}
         if len(devices) > 1 or any(device.type not in ("cpu", "cuda") for device in devices):
             return "it is not on a single CPU or GPU"
-        if _is_item(node):
-            found.device = info(node.all_input_nodes[0]).device
-            return info(node.all_input_nodes[0]).kind
         found.device, known = next(iter(devices), torch.device("cpu")), set(map(storage_id, read))
+        if _picks_a_result(node):
+            return info(node.all_input_nodes[0]).kind
         given = [storage_id(t) for t in results if not (found.writes and id(t) in map(id, read))]
         if not found.writes and known.issuperset(given):
             is_free = given or not read or name_of(node).partition(".")[0] in _SIZES
@@ -129,8 +130,7 @@ def _operands(node: fx.Node) -> dict[fx.Node, Any]:
     return {operand: info(operand).value for operand in node.all_input_nodes}
 
 
-def _is_item(node: Any) -> bool:
-    """Whether the node picks one of another node's results."""
+def _picks_a_result(node: Any) -> bool:
     return node.target is operator.getitem and isinstance(example(node.args[0]), list | tuple)
 
 

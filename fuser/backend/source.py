@@ -69,7 +69,8 @@ class PartitionSource(Source):
         """The call has the tensors that are not weights, and then the numbers."""
         trace, given = self._trace, iter(call[0])
         tensors = {n: next(given) for n in trace.slots if n not in self._names}
-        arguments, known = [(trace.inputs[n].name, trace.slots[n]) for n in tensors], {}
+        arguments = [(trace.inputs[n].name, trace.slots[n]) for n in tensors]
+        known: dict[Any, Any] = {}
         for n, tensor in tensors.items():
             known |= zip(
                 map(_symbol, _layout(trace.slots[n].example)), _layout(tensor), strict=True

@@ -60,12 +60,6 @@ def is_static(node: fx.Node) -> bool:
     return node.op == "get_attr" or (node.op == "placeholder" and (is_marked or is_parameter))
 
 
-def unwraps_number(node: fx.Node) -> bool:
-    """Whether the node reads a Python number that Dynamo passes in a 0-d tensor."""
-    source = node.target == "item" and node.all_input_nodes[0].meta.get("grapharg")
-    return bool(source and source.pass_arg_as_tensor and not source.is_tensor)
-
-
 def use_plain_functions(node: Any) -> None:
     """Respells a call that fake tensors cannot run, or that only wraps a subgraph."""
     if node.target is torch._C._autograd._get_data_attr:

@@ -35,11 +35,11 @@ def test_a_gpus_partition_gives_nothing_to_the_cpu(name, monkeypatch, nothing_ru
 
     def unfused(partition, inputs):
         versions = {x: x._version for x in tensors_of(inputs)}
-        results = partition._in_pytorch(inputs)
+        results = partition.in_pytorch(inputs)
         given.extend([*results, *(x for x in versions if x._version != versions[x])])
         return results
 
-    monkeypatch.setattr(Partition, "_fused", unfused)
+    monkeypatch.setattr(Partition, "fused", unfused)
     with FakeTensorMode(allow_non_fake_inputs=True):
         actual = compiled(MIXED[name], dynamic=True)(*arguments())
         expected = MIXED[name](*arguments())

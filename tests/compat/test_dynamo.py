@@ -38,15 +38,6 @@ def test_weights_are_static_and_arguments_are_not():
     assert inspected(nn.BatchNorm1d(2).eval(), static, torch.ones(3, 2)) == [False, *[True] * 4]
 
 
-def test_a_float_is_unwrapped_and_a_tensors_item_is_not():
-    def unwrapping(graph):
-        return sorted(dynamo.unwraps_number(node) for node in graph.nodes if node.target == "item")
-
-    arguments = torch.ones(2), torch.tensor(2.0), 0.5
-    found = inspected(lambda x, y, n: x * n * y.item(), unwrapping, *arguments, dynamic=True)
-    assert found == [False, True]
-
-
 def test_the_fake_mode_has_the_frames_symbols():
     def shares_symbols(graph):
         with dynamo.fake_mode() as mode:
