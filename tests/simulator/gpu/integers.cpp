@@ -39,6 +39,10 @@ void map_integers(Step& step, F function) {
 // The same for a function of two values, which may also be applied to `s16x2` and `u16x2`.
 template <class F>
 void map_packed_integers(Step& step, F function) {
+  if (step.type().elements == 1 && step.has("relu")) {  // which only `s32` takes
+    auto a = step.read<s32>(1), b = step.read<s32>(2);
+    return step.set([&](int l) -> s32 { return std::max(function(a[l], b[l]), 0); });
+  }
   if (step.type().elements == 1) return map_integers(step, function);
   if (step.has("relu")) step.unsupported();
   auto half = [&](u16 a, u16 b) -> u16 {
