@@ -70,21 +70,24 @@ def test_a_conv_writes_the_moments_that_its_norm_merges(channels, groups, image,
 @pytest.mark.parametrize(
     ("channels", "groups", "block"), [(70, 7, (64, 1)), (192, 1, (64, 16))], ids=str
 )
-def test_a_tile_holds_several_blocks_of_moments(channels, groups, block, device):
-    """The last tile has one block too few each way."""
+@pytest.mark.parametrize("dtype", quick([torch.float32, torch.float16], torch.float32), ids=str)
+def test_a_tile_holds_several_blocks_of_moments(channels, groups, block, dtype, device):
+    """The last tile has too few each way. A wide bias and a residual each change its layout."""
 
-    def function(x, w):
-        return F.group_norm(conv(x, w) + 50, groups)
+    def function(x, w, bias, skip):
+        return F.group_norm(F.conv2d(x, w, bias) + skip.permute(0, 3, 1, 2), groups)
 
-    inputs = [torch.randn(s, device=device) for s in [(3, 16, 8, 8), (channels, 16, 1, 1)]]
-    planned = Planned(function, inputs)
-    step = planned.schedule.steps[0]
-    assert step.bundle[0].block == block
-    configs = [Config("matmul", 128, 32, 16), Config("matmul", 128, 80, 16, warps=8)]
-    schedules = [planned.schedule.configured({step.signature: config}) for config in configs]
-    expected = function(*(x.double() for x in inputs))
-    for result in planned.run(*schedules):
-        assert relative_error(result, expected) < FLOORS[torch.float32]
+    shapes = [(3, 16, 8, 8), (channels, 16, 1, 1), (channels,)]
+    tiles = [(128, 32, 16, 4), (128, 80, 16, 8), (128, 128, 16, 4), (256, 64, 16, 8)]
+    for skip in [(1, 1, 1, 1), (3, 8, 8, channels)]:
+        inputs = [torch.randn(shape).to(device, dtype) + 0.5 for shape in (*shapes, skip)]
+        planned = Planned(function, inputs)
+        step = planned.schedule.steps[0]
+        assert step.bundle[0].block == block
+        configs = ({step.signature: Config("matmul", *tile)} for tile in tiles)
+        expected = function(*(x.double() for x in inputs))
+        for result in planned.run(*map(planned.schedule.configured, configs)):
+            assert relative_error(result, expected) < FLOORS[dtype]
 
 
 def test_a_small_images_moments_neither_pin_its_tile_nor_starve_its_merge():
