@@ -23,7 +23,7 @@ def draws(strides: Mapping[Node, Shape], device: torch.device) -> Iterator[dict[
         for node, its in strides.items()
     }
     # Kernels and the reference may both rely on the values of these.
-    fixed = [node for node in inputs if isinstance(node, Constant | Fill | Iota)]
+    fixed: list[Node] = [node for node in inputs if isinstance(node, Constant | Fill | Iota)]
     for node, value in zip(fixed, evaluate_nodes(fixed, {}, device=device), strict=True):
         inputs[node].copy_(value)
     for lowest, integers in _RANGES:

@@ -37,4 +37,5 @@ class Record:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"times": {Config(**c): time for c, time in fields["times"]}})
+        times = {Config(**config): time for config, time in fields["times"]}
+        return cls(times, fields["kernels"], fields["resolution"])

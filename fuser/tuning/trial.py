@@ -77,8 +77,9 @@ class Trial:
             launches = self._launches(step, inputs, scratch)
             # A repetition's first launch follows the last of the one before it.
             chained += self._backend.overlapped([launches[-1], *launches])
-        held = (self._outputs, scratch, *self._cold_inputs)
-        nbytes = sum({id(t): t.nbytes for tensors in held for t in tensors.values()}.values())
+        read = (tensor for each in self._cold_inputs for tensor in each.values())
+        held = {*self._outputs.values(), *scratch.values(), *read}
+        nbytes = sum(tensor.nbytes for tensor in held)
         return Benchmark(self._record(chained), len(self._cold_inputs), nbytes)
 
     @functools.cached_property
