@@ -44,7 +44,8 @@ class HandOver(Session):
 
     def __call__(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self.options.freeze:
-            self._paths = self._paths or self._weights()
+            if not self._paths:
+                self.refresh()
             counted = (x for x, path in self._paths.items() if path and not x.is_inference())
             self._versions = {weight: weight._version for weight in counted}
         token, first_node = _active.set(self), dynamo.next_autograd_node()
@@ -53,7 +54,11 @@ class HandOver(Session):
         except FuserError:
             raise
         except Exception as error:
-            raise self._with_place(error) from error
+            owner = getattr(self._model, "__self__", self._model)
+            modules = owner.named_modules() if isinstance(owner, nn.Module) else ()
+            place = place_of(error, {id(m): path for path, m in modules}) or type(owner).__name__
+            remedy = "Check that PyTorch runs the model on these arguments."
+            raise FuserError(repr(error), place=place, remedy=remedy) from error
         finally:
             _active.reset(token)
             self._thaw_changed()
@@ -66,7 +71,8 @@ class HandOver(Session):
         if self.options.freeze:
             self._unbind()
             self._paths = self._weights()
-            for weight in self._paths:
+            self._snapshot.take()
+            for weight in self._versions:
                 self.frozen(weight)
 
     def run(self, trace: PartitionTrace, inputs: Sequence[Any]) -> Any:
@@ -94,15 +100,6 @@ class HandOver(Session):
     def _unbind(self) -> None:
         for runner in list(self.runners.values()):
             runner.bindings.clear()
-
-    def _with_place(self, error: Exception) -> FuserError:
-        owner = getattr(self._model, "__self__", self._model)
-        paths = {id(m): p for p, m in owner.named_modules()} if isinstance(owner, nn.Module) else {}
-        return FuserError(
-            f"{type(error).__name__}: {error}",
-            place=place_of(error, paths) or type(owner).__name__,
-            remedy="Check that PyTorch runs the model on these arguments.",
-        )
 
 
 @functools.cache

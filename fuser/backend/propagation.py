@@ -160,9 +160,6 @@ def _objection(op: Op, read: list[Tensor]) -> str | None:
         return "it changes a tensor's shape in place"
     if is_on_operand and str(target.overloadpacket) in (*STRIDED, "aten.record_stream"):
         return "it depends on where a tensor lies in memory"
-    is_foreach = target.__name__.startswith("_foreach") and may_write(target)
-    if is_foreach and len(set(map(storage_id, operands))) < len(operands):
-        return "it changes tensors that share memory, one after another"
     # Outside the plans, random ops keep eager's order, and `backward()` need not repeat them.
     is_seeded = Tag.nondeterministic_seeded in target.tags
     return "it draws random numbers" if is_seeded and _draws(op) else None

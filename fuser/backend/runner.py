@@ -23,6 +23,7 @@ from fuser.runtime.binding import strided_copy
 from fuser.specialise.cache import PlanCache
 from fuser.specialise.failures import wrap_error
 from fuser.specialise.options import Options
+from fuser.specialise.snapshot import Snapshot
 
 _log = logging.getLogger(__package__)
 
@@ -37,7 +38,9 @@ class Session:
     """The options and the runners of one graph, or of all the graphs of one hand-over."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.runners = options, weakref.WeakKeyDictionary[PartitionTrace, Runner]()
+        self.options, self.runners = options, dict[PartitionTrace, Runner]()
+        if options.precision == "fp8" and not options.freeze:  # or each partition would fail
+            raise FuserError('precision="fp8" needs frozen weights', remedy="Pass freeze=True.")
 
     def run(self, trace: PartitionTrace, inputs: Sequence[Any]) -> Any:
         runner = self.runners.get(trace)
@@ -110,7 +113,8 @@ class Runner:
             # The plans hold aliases, so that the weights themselves die with their module.
             aliases = {n: frozen.get(n, weight).detach() for n, weight in weights.items()}
         binding = self.bindings[key] = _Binding(weights)
-        return binding, self._root.sibling(PartitionSource(self._trace, aliases, set(frozen)))
+        source = PartitionSource(self._trace, aliases, set(frozen))
+        return binding, self._root.sibling(source, Snapshot(copies=False))
 
 
 class _Binding:

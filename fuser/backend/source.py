@@ -17,9 +17,7 @@ from fuser.frontends.aten.trace import Trace
 from fuser.frontends.capture import Capture
 from fuser.guards.state import State
 from fuser.ir import ops
-from fuser.passes.precision import Precision
-from fuser.specialise.source import Source, tf32_switches
-from fuser.targets import Target
+from fuser.specialise.source import Source
 
 
 class Refused(FuserError):
@@ -54,9 +52,9 @@ class PartitionTrace:
 
 
 class PartitionSource(Source):
-    """A partition with one set of weights. Like a file, it can be imported at any size."""
+    """A partition with one set of weights. It can be imported at any size."""
 
-    is_file = True
+    is_file = False
 
     def __init__(self, trace: PartitionTrace, weights: dict[int, Tensor], frozen: set[int]) -> None:
         self._trace, self._names = trace, {n: trace.inputs[n].name for n in weights}
@@ -91,9 +89,6 @@ class PartitionSource(Source):
 
     def frozen(self, capture: Capture, *, asked: bool) -> set[str]:
         return capture.weights.keys() & self._frozen
-
-    def precision(self, capture: Capture, target: Target) -> Precision:
-        return tf32_switches() if target.is_gpu else Precision()
 
     def _require_traced(self, tensors: Mapping[int, Tensor], sizes: Sizes) -> None:
         for n, real in tensors.items():

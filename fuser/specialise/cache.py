@@ -45,9 +45,9 @@ class PlanCache:
         self._latest: Entry | None = None
         self.latest_plan: Plan | None = None
 
-    def sibling(self, source: Source) -> "PlanCache":
+    def sibling(self, source: Source, snapshot: Snapshot) -> "PlanCache":
         """A cache for a like source with other weights, which shares these plans and the arena."""
-        other = PlanCache(source, self._options)
+        other = PlanCache(source, self._options, snapshot)
         other._table, other._devices = self._table, self._devices
         return other
 

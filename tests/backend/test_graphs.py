@@ -257,6 +257,7 @@ def test_options_reach_the_plan(runs):
     [
         ({"mode": "fastest"}, "no mode 'fastest'.*\n.*'max-autotune'"),
         ({"options": {"epilogue_fusion": True}}, "no option 'epilogue_fusion'.*\n.*'tune'"),
+        ({"options": {"precision": "fp8"}}, "needs frozen weights"),
         ({"options": {"tune": "hard"}}, "tune='hard' is not supported"),
     ],
 )

@@ -178,3 +178,18 @@ def test_pytorchs_own_layers_are_compiled_after_a_graph_break(runs):
     torch.testing.assert_close(fast(x, x, tgt_mask=mask), model(x, x, tgt_mask=mask), **CLOSE)
     templates = [group["template"] for plan in runs for group in plan.to_dict()["groups"]]
     assert templates.count("attention") == 3
+
+
+@torch.no_grad()
+def test_a_branch_that_is_first_taken_later_reads_the_first_calls_snapshot():
+    def branching(model, x):
+        return model.layers[0](x) if x.sum() > 0 else model.layers[1](x)
+
+    model = Holder(branching, layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(2)))
+    fast, x = fuser.compile(model, freeze=True), torch.ones(4)
+    fast(x)
+    before = model(-x)
+    model.layers[1].bias += 1
+    torch.testing.assert_close(fast(-x), before, **CLOSE)
+    fast.refresh()
+    torch.testing.assert_close(fast(-x), model(-x), **CLOSE)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 
+import fuser
 from fuser.backend.source import PartitionSource
 from tests.backend.checking import CLOSE, check, compiled
 
@@ -81,6 +82,8 @@ def with_gaps(x):
 def together(pick):
     def function(x):
         y = x.sin()
+        torch._dynamo.graph_break()
+        y = y + 1
         torch._foreach_add_([y, pick(y)], 1.0)
         torch._foreach_mul_([y[0], y[1]], [y[1], y[0]])
         return y
@@ -117,6 +120,12 @@ UNUSUAL = {
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_the_result_is_eagers(name):
     check(UNUSUAL[name], lambda: (torch.randn(3, 4),))
+
+
+@pytest.mark.parametrize("name", ["foreach on a view", "foreach twice"])
+def test_so_is_that_of_fuser_compile(name):
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(fuser.compile(UNUSUAL[name])(x), UNUSUAL[name](x), **CLOSE)
 
 
 def test_a_result_keeps_the_gaps_between_its_rows():

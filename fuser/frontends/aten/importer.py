@@ -6,6 +6,7 @@ one call, and otherwise it is left to PyTorch.
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -99,6 +100,8 @@ class Importer:
         for example in examples:
             if example is not None:
                 _require_static(call, example)
+        if call.name.startswith("aten._foreach"):
+            _require_apart(call)
         nodes = self._nodes(call, examples)
         for value, node in zip(call.changed, nodes[len(examples) :], strict=True):
             assert node is not None
@@ -210,6 +213,13 @@ def _require_static(call: Call, example: Tensor) -> None:
         raise _dynamic(f"the shape that {call.name} gives depends on the values in a tensor")
     if example.layout != torch.strided:
         raise _dynamic(f"{call.name} gives a tensor that is not dense")
+
+
+def _require_apart(call: Call) -> None:
+    """Eager changes a list's tensors one after another, and a plan reads all the old values."""
+    users = Counter(value.storage for value in call.operands)
+    if any(users[value.storage] > 1 for value in call.changed):
+        raise FuserError(f"{call.name} changes tensors that share memory", remedy="Use clones.")
 
 
 def _dynamic(cause: str) -> FuserError:
