@@ -96,14 +96,20 @@ def test_off_measures_nothing_and_full_measures_more(planned):
 
 
 def test_equal_kernels_are_tuned_once(planned):
-    tuned(Planned(two_layers, [torch.randn(24, 24).half()] * 3), single := Clock(), card="a")
+    tuned(
+        Planned(two_layers, [torch.randn(24, 24).half() for _ in "xab"]),
+        single := Clock(),
+        card="a",
+    )
 
     def deeper(x, a, b):
         for _ in range(5):
             x = F.linear(x, a).relu()
         return F.linear(x, b)
 
-    tuned(Planned(deeper, [torch.randn(24, 24).half()] * 3), repeated := Clock(), card="b")
+    tuned(
+        Planned(deeper, [torch.randn(24, 24).half() for _ in "xab"]), repeated := Clock(), card="b"
+    )
     assert len(repeated.timed) == len(single.timed) > 0
 
 
