@@ -74,6 +74,8 @@ class Propagation:
             return Kind.LATE
         if name in _CHECKS or module == "torch.nn.attention":
             return Kind.LATE
+        if name == "set_":
+            return "it gives a tensor other memory"
         if node.op == "call_module" or isinstance(node.target, dynamo.HigherOrderOperator):
             return "fuser cannot look inside it"
         if _picks_a_result(node) and info(node.all_input_nodes[0]).kind in (Kind.EAGER, Kind.EARLY):
