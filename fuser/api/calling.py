@@ -93,7 +93,8 @@ class Caller:
     def prepare(self, call: Call, device: torch.device | None) -> None:
         """Dynamo compiles only as it runs, so a call that is not one plan is left for later."""
         try:
-            self._session.plans = [self.cache.prepare(call, device).specialisation.plan]
+            plan = self.cache.prepare(call, device).specialisation.plan
+            self._session.plans, self.refusal = [plan], None
         except NotOnePlan as refusal:
             self._note(refusal)
             self._log_refusal()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from fuser.api.calling import Caller, Session
 from fuser.api.checking import check_plan
@@ -29,7 +30,7 @@ class Compiled(Wrapper):
     _caller: Caller
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # it would trace fuser itself
+        if is_dynamo_compiling():  # it would trace fuser itself
             return torch.compiler.disable(Compiled.__call__)(self, *args, **kwargs)
         caller = self._caller
         if not (source := caller.source).is_file:
@@ -105,8 +106,11 @@ class CompiledFunction(Compiled, nn.Module):
             self.register_buffer("_on_device", torch.empty(0), persistent=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        has_hooks = self._forward_hooks or self._forward_pre_hooks
-        return (nn.Module.__call__ if has_hooks else Compiled.__call__)(self, *args, **kwargs)
+        if self._forward_hooks or self._forward_pre_hooks:
+            return nn.Module.__call__(self, *args, **kwargs)
+        if self._caller.source.is_file or is_dynamo_compiling() or is_faking():
+            return self.forward(*args, **kwargs)
+        return self._caller((args, kwargs))
 
     forward = Compiled.__call__
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from fuser.api.calling import Caller, Session, log
 from fuser.api.compiled import Compiled, CompiledFunction, CompiledMethod
@@ -20,7 +21,7 @@ _OWN = {
     *("plan", "plans", "refresh", "save", "_session", "_caller", "_wrapped", "_device"),
     *("__call__", "__reduce_ex__"),
 }
-# Python looks these up on the class, so a proxy's class has them if the model's does.
+# Python looks these up on the class, and so not through `__getattribute__`.
 _PROTOCOLS = ("__len__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__")
 _own = object.__getattribute__
 
@@ -39,6 +40,17 @@ class CompiledModule(Compiled, nn.Module):
 
     The model's methods run with a proxy as `self`, so that calling it, or a submodule, is compiled.
     """
+
+    def __init_subclass__(cls) -> None:
+        """A proxy's class derives from the model's, which must not take it for a new model."""
+
+    def __del__(self) -> None:
+        """The model outlives its proxies."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or is_faking():
+            return Compiled.__call__(self, *args, **kwargs)
+        return _own(self, "_caller")((args, kwargs))
 
     def __getattribute__(self, name: str) -> Any:
         if name in _OWN:
@@ -75,7 +87,7 @@ def _proxy(session: Session, caller: Caller, path: tuple[Any, ...] | None) -> Co
     return proxy
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _class_for(kind: type) -> type:
     def forwarded(name: str) -> Callable[..., Any]:
         def method(self: CompiledModule, *args: Any) -> Any:
@@ -87,7 +99,8 @@ def _class_for(kind: type) -> type:
         return method
 
     members = {name: forwarded(name) for name in _PROTOCOLS if hasattr(kind, name)}
-    return type(kind.__name__, (CompiledModule,), members)
+    members["__new__"] = lambda _, *args, **kwargs: kind(*args, **kwargs)  # as in `type(self)()`
+    return type(kind.__name__, (CompiledModule, kind), members)
 
 
 def _model_of(proxy: CompiledModule) -> nn.Module:

@@ -30,6 +30,7 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 # Of the other tables that every module has, only its forward hooks bear on inference.
 _SKIPPED = set(vars(nn.Module())) - {*_MEMBERS, "training", "_forward_hooks", "_forward_pre_hooks"}
 _IMPLIED = (*_MEMBERS, "forward", "__wrapped__")
+_PROCESS_STATE = {"argv", "stdin", "stdout", "stderr"}
 _LONGEST_PATH = 64
 
 
@@ -58,6 +59,8 @@ class Scope:
     variables: tuple[tuple[Identity, Path], ...] = ()
     reflection: Reflection = Reflection.NONE
     roots: tuple[Identity, ...] = ()
+    # The code that ran, or None while any may.
+    codes: frozenset[types.CodeType] | None = None
 
     @staticmethod
     def of_function(function: Any) -> "Scope":
@@ -110,7 +113,8 @@ class Inventory(Contents):
         super().__init__()
         self._names, self._reflection = {*_IMPLIED, *scope.names}, scope.reflection
         self._read: dict[tuple[Identity, Path], None] = {}
-        self._roots, self._on_mutable = scope.roots, on_mutable
+        self._roots, self._codes, self._on_mutable = scope.roots, scope.codes, on_mutable
+        self.ran: set[types.CodeType] = set()
         # Each object is held, so that its id is not reused during the walk.
         self.numbers: dict[int, tuple[int, Any]] = {}
         self._pending: list[tuple[Any, Path, bool]] = []
@@ -127,7 +131,8 @@ class Inventory(Contents):
 
     @property
     def scope(self) -> Scope:
-        return Scope(frozenset(self._names), tuple(self._read), self._reflection, self._roots)
+        names, variables = frozenset(self._names), tuple(self._read)
+        return Scope(names, variables, self._reflection, self._roots, frozenset(self.ran))
 
     def add(self, value: Any, path: Path = (), *, is_used: bool = True) -> None:
         self.facts.append(self._token(value, path, is_used))
@@ -158,7 +163,8 @@ class Inventory(Contents):
             value = self._variable(table, name, (name,))
             if value is ABSENT and name == path[0]:
                 value = self._variable(vars(builtins), name, (name,))
-            if not isinstance(value, types.ModuleType) or value is sys:
+            is_interpreter = value is sys and _PROCESS_STATE.isdisjoint(path)
+            if not isinstance(value, types.ModuleType) or is_interpreter:
                 break
             if packages.is_ignored(value.__name__):
                 return
@@ -217,7 +223,7 @@ class Inventory(Contents):
             has_keys = isinstance(value, dict) and not str(path[-1:]).endswith("_hooks',)")
             parts = list(dict.values(value) if isinstance(value, dict) else value)
             items = tokens(zip(list(value) if has_keys else range(len(parts)), parts, strict=False))
-            return kind, items, packages.is_trusted(kind.__module__) or self._object(value, path)
+            return kind, items, _is_trusted(kind) or self._object(value, path)
         if packages.is_mode_getter(value):
             self.mode_getters.append(value)
         if isinstance(value, type):
@@ -232,9 +238,11 @@ class Inventory(Contents):
             return self._token(self._variable(value.owner, value.name, path), path, is_used)
         if (parts := self._unwrapped(value)) is not None:
             return kind, tuple(self._token(part, path, is_used) for part in parts)
-        is_open = kind is types.SimpleNamespace or not packages.is_trusted(kind.__module__)
-        is_open |= isinstance(value, nn.Module) or kind.__module__ in ("collections", "weakref")
-        return self._object(value, path) if is_open else Identity(value)
+        has_attributes = packages.is_standard(kind.__module__) and hasattr(value, "__dict__")
+        is_open = has_attributes or isinstance(value, nn.Module)
+        if packages.is_ignored(kind.__module__) or (not is_open and _is_trusted(kind)):
+            return Identity(value)
+        return self._object(value, path)
 
     def _tensor(self, tensor: Tensor, path: Path) -> Hashable:
         if isinstance(tensor, FakeTensor):
@@ -262,7 +270,7 @@ class Inventory(Contents):
         return identity, self._attributes(items, path, kind), self._token(kind, (), False)
 
     def _class(self, kind: type) -> Hashable:
-        if kind is not Tensor and packages.is_trusted(kind.__module__):
+        if kind is not Tensor and _is_trusted(kind):
             return None
         self._note(kind, (kind.__name__,))
         members = dict(vars(kind))
@@ -278,8 +286,9 @@ class Inventory(Contents):
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if packages.is_trusted(module):
             return code, tuple(self._token(x, path, False) for x in _functions_in(cells))
-        if not packages.is_library(module):
-            self.functions.append(function)
+        if self._codes is not None and code not in self._codes:
+            return code
+        self.functions.append(function)
         items = [(name, Variable(cell, "cell_contents")) for name, cell in cells]
         items += ((name, Variable(vars(function), name)) for name in list(vars(function)))
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
@@ -334,6 +343,10 @@ class Inventory(Contents):
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def _is_trusted(kind: type) -> bool:
+    return packages.is_trusted(kind.__module__)
 
 
 def _functions_in(cells: Iterable[tuple[str, Any]]) -> list[Any]:

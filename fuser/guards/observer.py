@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,8 @@ _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "deepcopy"}
 _SEEDING = {"manual_seed", "manual_seed_all"}
 _ENVIRON: Any = os.environ
-_GETENV, _LIST_ENV = type(_ENVIRON).__getitem__.__code__, type(_ENVIRON).__iter__.__code__
+_GETENV = type(_ENVIRON).__getitem__.__code__
+_IMPURE = (type(_ENVIRON).__iter__.__code__, threading.Thread.start.__code__)
 # Beneath a dispatch mode there is only PyTorch's own machinery.
 _DISPATCH = "__torch_dispatch__"
 
@@ -73,6 +75,8 @@ class Observer:
         if is_machinery or packages.is_ignored(module):
             self._is_muted, frame.f_trace_lines = True, False
             return self._until_return
+        if any(code is each for each in _IMPURE) or packages.is_impure(module):
+            raise Abort(NotOnePlan(f"the model calls {module}.{code.co_qualname}"))
         if packages.is_trusted(module):
             if is_standard:  # a `UserDict`, say, gets to its own attributes
                 with without_function_modes():
@@ -81,8 +85,7 @@ class Observer:
         if code is _GETENV:  # only this variable matters, and not the whole environment
             self._inventory.read(_ENVIRON._data, (_ENVIRON.encodekey(frame.f_locals["key"]),))
             return None
-        if code is _LIST_ENV or packages.is_impure(module):
-            raise Abort(NotOnePlan(f"the model calls {module}.{code.co_name}"))
+        self._inventory.ran.add(code)
         return self._on_line
 
     def _until_return(self, frame: FrameType, event: str, _: Any) -> Any:

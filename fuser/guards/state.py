@@ -71,6 +71,8 @@ class Guards(State):
         containers += _only(self._tables, OrderedDict)  # a new order gives no new version
         self._containers = [x for each in containers for x in (each, _SEPARATOR)]
         self._functions, self._objects = found.functions, found.objects
+        self._codes = list(map(_code_of, self._functions))
+        self._with_defaults = list(filter(_defaults_of, self._functions))
         self._held, self._classes = self._members(), list(map(type, self._objects))
         self._arrays = _only(mutables, ARRAYS)
         self._bytes = [(*form, bytearray(data)) for *form, data in map(_bytes_of, self._arrays)]
@@ -85,6 +87,7 @@ class Guards(State):
             and not any(self._empty_tables)
             and self._has_same_globals()
             and list(map(type, self._objects)) == self._classes
+            and list(map(_code_of, self._functions)) == self._codes
             and len(members) == len(self._held)
             and all(map(operator.is_, members, self._held))
             and list(map(Tensor.data_ptr, self.tensors)) == self.addresses
@@ -95,8 +98,7 @@ class Guards(State):
     def _members(self) -> list[Any]:
         members = gc.get_referents(*self._containers)
         members += map(dict.get, self._scopes, self._names)
-        members += map(_code_of, self._functions)
-        members += map(_defaults_of, self._functions)
+        members += map(_defaults_of, self._with_defaults)
         return members
 
     def _has_same_globals(self) -> bool:

@@ -58,7 +58,7 @@ class Flattened(list[Tensor]):
         kind = type(value)
         if issubclass(kind, Tensor):
             self.append(value)
-            return (_Builder.tensor,)
+            return TENSOR
         if issubclass(kind, PLAIN):
             return _Builder.plain, value, kind
         if issubclass(kind, float | complex | np.generic):  # -0.0 equals 0.0, and NaN nothing
@@ -159,6 +159,9 @@ class _Builder:
         function = types.FunctionType(code, variables.value, None, defaults, closure)
         function.__kwdefaults__ = keyword_defaults
         return function
+
+
+TENSOR: Spec = (_Builder.tensor,)
 
 
 class _Unreadable:

@@ -57,6 +57,7 @@ def model():
 def test_it_has_the_models_class_attributes_and_state(model):
     fast, x = fuser.compile(model), torch.randn(4)
     assert isinstance(fast, Coder) and isinstance(fast, fuser.Compiled)
+    assert issubclass(type(fast), Coder) and type(type(fast)()) is Coder
     assert fast.encoder is model.encoder and fast.eval() is fast and not model.training
     assert list(inspect.signature(fast.forward).parameters) == ["x", "shift"]
     fast._scale = 3.0

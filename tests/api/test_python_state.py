@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import random
+import sys
 import threading
 import time
 from unittest import mock
@@ -142,6 +143,9 @@ GAIN, LOCAL = contextvars.ContextVar("gain", default=1.0), threading.local()
         lambda x: x * GAIN.get(),
         lambda x: x * getattr(LOCAL, "gain", 1),
         lambda x: print("called") or x,
+        lambda x: x * sys.stdout.write("called"),
+        lambda x: threading.Thread(target=print).start() or x,
+        lambda x: x if x.grad is None else x.grad,
         lambda x: x * x.data_ptr(),
         lambda x: x * len(os.listdir()),
         lambda x: x * len(list(os.environ)),
@@ -194,8 +198,12 @@ def test_weight_norm_is_one_plan():
     torch.testing.assert_close(fast(x), model(x))
 
 
+STOPPED = threading.Event()
+
+
 class Shifting(nn.Module):
     def forward(self, x):
+        x = -x if STOPPED.is_set() else x
         return self.shift(F.gelu(x)) * float(os.environ.get("FUSER_TEST_GAIN", "1"))
 
     def shift(self, x, by=1):
@@ -222,6 +230,7 @@ CHANGES = {
     "function": lambda m: swapped(F, "gelu", torch.tanh),
     "method": lambda m: mock.patch.object(torch.Tensor, "__add__", torch.Tensor.mul),
     "environment": lambda m: mock.patch.dict(os.environ, FUSER_TEST_GAIN="5"),
+    "event": lambda m: swapped(STOPPED, "_flag", True),
     "grad mode": lambda m: torch.no_grad(),
 }
 

@@ -18,6 +18,12 @@ from fuser.frontends.fallbacks import leaves
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
+# What a fake tensor would answer for itself, and not for the real one.
+_NOT_FAKED = {
+    **dict.fromkeys((Tensor.data_ptr, Tensor.set_, Tensor.untyped_storage), "memory"),
+    Tensor.grad.__get__: "gradient",  # type: ignore[union-attr]
+}
+
 
 class Substitution(TorchFunctionMode):
     """A mode that swaps each real tensor for a fake one as it is used. The model is not touched.
@@ -72,8 +78,8 @@ class Substitution(TorchFunctionMode):
             func = pytorch.tensor_of_symbols
         if func == _SET_DATA:
             return _require_same_memory(*args)
-        if func is Tensor.data_ptr or func is Tensor.set_:
-            raise NotOnePlan("the model reads or sets a tensor's address")
+        if func in _NOT_FAKED:
+            raise NotOnePlan(f"the model uses a tensor's {_NOT_FAKED[func]}")
         if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
             return self.scalar_indices.call(func, *args)
         # `self.total += x` must assign the buffer itself, and not its fake.

@@ -12,7 +12,7 @@ from fuser.frontends.aten.importer import Importer, as_traced
 from fuser.frontends.aten.memory import Value, result_strides
 from fuser.frontends.aten.recorder import Op, Slot
 from fuser.frontends.capture import Capture
-from fuser.guards.structure import Spec, unflatten
+from fuser.guards.structure import TENSOR, Spec, unflatten
 from fuser.ir import ops
 from fuser.ir.graph import Graph
 from fuser.ir.nodes import Node, Weight
@@ -90,6 +90,8 @@ class _Rebuilder:
         if self.moves:
             results = [t.to(self.moves.get(n, t.device)) for n, t in enumerate(results)]
         tensors = (*arguments, *results)
+        if self.result == TENSOR:
+            return tensors[self.picks[0]]
         picked = [tensors[pick] for pick in self.picks]
         if self.result is None:
             return tuple(picked)
