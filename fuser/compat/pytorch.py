@@ -1,9 +1,10 @@
 """The private parts of PyTorch that tracing and guards use."""
 
+import functools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
@@ -31,6 +32,20 @@ without_function_modes = _C.DisableTorchFunction
 function_mode_count = _C._len_torch_function_stack
 function_modes = torch.overrides._get_current_function_mode_stack
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+
+def version_guard(tables: Sequence[dict[Any, Any]]) -> Callable[[], bool]:
+    """A check, in C++, that none of the dicts has been written to since now."""
+    from torch._dynamo.guards import GuardManagerType
+
+    root, kind = _C._dynamo.guards.RootGuardManager(), GuardManagerType.GUARD_MANAGER
+    # In groups, as adding a child to a manager takes time in the number that it has.
+    groups = [list(tables[start : start + 64]) for start in range(0, len(tables), 64)]
+    for number, group in enumerate(groups):
+        manager = root.list_getitem_manager(number, "", group, kind)
+        for n, table in enumerate(group):
+            manager.list_getitem_manager(n, "", table, kind).add_dict_version_guard(table, [], None)
+    return functools.partial(root.check, groups)
 
 
 def is_faking() -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-from fuser.compat.pytorch import TensorGuards, dict_version, process_groups
+from fuser.compat.pytorch import TensorGuards, dict_version, process_groups, version_guard
 from fuser.guards.inventory import ARRAYS, Inventory, Scope, Variable, dotted
 from fuser.guards.packages import is_library
 
@@ -63,7 +63,7 @@ class Guards(State):
         variables = [v for v in variables if not _is_of_a_library(v.owner)]
         self._empty_tables = [table for table in tables if not table]
         self._tables = [table for table in tables if table]
-        self._versions = list(map(dict_version, self._tables))
+        self._are_unwritten = version_guard(self._tables)
         self._scopes = [v.owner for v in variables if isinstance(v.owner, dict)]
         self._names = [v.name for v in variables if isinstance(v.owner, dict)]
         containers = [x for x in mutables if not isinstance(x, (dict, type, Variable, *ARRAYS))]
@@ -83,7 +83,7 @@ class Guards(State):
     def check(self) -> bool:
         members = self._members()
         return (
-            list(map(dict_version, self._tables)) == self._versions
+            self._are_unwritten()
             and not any(self._empty_tables)
             and self._has_same_globals()
             and list(map(type, self._objects)) == self._classes

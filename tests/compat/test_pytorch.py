@@ -52,7 +52,10 @@ def test_modes_and_switches():
 def test_guards():
     table, x = {}, torch.ones(2)
     version = pytorch.dict_version(table)
+    is_unwritten = pytorch.version_guard([{} for _ in range(99)] + [table])
+    assert is_unwritten()
     table["key"] = 1
+    assert not is_unwritten()
     guard = pytorch.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     assert pytorch.dict_version(table) != version and guard.check(x) and not guard.check(x.half())
     assert "_default_pg" in pytorch.process_groups()
