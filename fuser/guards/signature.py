@@ -1,6 +1,6 @@
 """A call's signature: what of its arguments, and of PyTorch's modes, decides its plan."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,16 @@ _TENSOR = {Tensor}
 _FLAT = {Tensor, type(None), bool, int, str}
 
 
-def call_signature(args: tuple, kwargs: dict[str, Any]) -> tuple[Sequence[Tensor], Hashable]:
+def call_signature(
+    args: tuple,
+    kwargs: dict[str, Any],
+    device: Any = None,
+    getters: Sequence[Callable[[], Hashable]] = (),
+) -> tuple[Sequence[Tensor], Hashable]:
     """The call's tensors, and a key that is equal for calls that one plan serves.
 
     Strides are in it since they decide whether `reshape` copies, and the strides of the results.
+    `getters` give those of PyTorch's other modes that the model reads.
     """
     tensors: Any = (*args, *kwargs.values()) if kwargs else args
     kinds = set(map(type, tensors))
@@ -35,7 +41,9 @@ def call_signature(args: tuple, kwargs: dict[str, Any]) -> tuple[Sequence[Tensor
     return tensors, (
         structure,
         len(tensors) > 1 and len(set(map(id, tensors))) < len(tensors) and _repeats(tensors),
+        device,
         modes(),
+        getters and tuple([get() for get in getters]),
         *[
             (t.shape, t.layout is _STRIDED and t.stride(), t.dtype, t.device, t.requires_grad)
             for t in tensors

@@ -59,11 +59,11 @@ class Guards(State):
         # A library's globals seldom change, so they are compared only when their table has.
         self._globals = [(v, v.get()) for v in variables if _is_of_a_library(v.owner)]
         self._libraries = list({id(v.owner): v.owner for v, _ in self._globals}.values())
-        self._library_versions = list(map(dict_version, self._libraries))
         variables = [v for v in variables if not _is_of_a_library(v.owner)]
         self._empty_tables = [table for table in tables if not table]
         self._tables = [table for table in tables if table]
-        self._are_unwritten = version_guard(self._tables)
+        self._versions = list(map(dict_version, self._tables))
+        self._are_unwritten = version_guard([*self._tables, *self._libraries])
         self._scopes = [v.owner for v in variables if isinstance(v.owner, dict)]
         self._names = [v.name for v in variables if isinstance(v.owner, dict)]
         containers = [x for x in mutables if not isinstance(x, (dict, type, Variable, *ARRAYS))]
@@ -83,9 +83,8 @@ class Guards(State):
     def check(self) -> bool:
         members = self._members()
         return (
-            self._are_unwritten()
+            (self._are_unwritten() or self._has_only_other_globals())
             and not any(self._empty_tables)
-            and self._has_same_globals()
             and list(map(type, self._objects)) == self._classes
             and list(map(_code_of, self._functions)) == self._codes
             and len(members) == len(self._held)
@@ -101,12 +100,15 @@ class Guards(State):
         members += map(_defaults_of, self._with_defaults)
         return members
 
-    def _has_same_globals(self) -> bool:
-        if (versions := list(map(dict_version, self._libraries))) != self._library_versions:
-            if any(variable.get() is not value for variable, value in self._globals):
-                return False
-            self._library_versions = versions
-        return True
+    def _has_only_other_globals(self) -> bool:
+        """Whether only globals that the model does not read were written, as by an import."""
+        if list(map(dict_version, self._tables)) != self._versions:
+            return False
+        guard = version_guard([*self._tables, *self._libraries])
+        is_same = all(variable.get() is value for variable, value in self._globals)
+        if is_same := is_same and list(map(dict_version, self._tables)) == self._versions:
+            self._are_unwritten = guard
+        return is_same
 
     def _new_guard(self) -> Any:
         return TensorGuards(*self.tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)

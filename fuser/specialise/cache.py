@@ -1,5 +1,6 @@
 """The plan cache: from a call to its plan, bound to the model's present weights."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
@@ -52,7 +53,7 @@ class PlanCache:
         return other
 
     def __call__(self, call: Call, device: torch.device | None = None) -> Any:
-        tensors, signature = self._signature(call, device)
+        tensors, signature = call_signature(*call, device, self._source.mode_getters)
         if entry := self._warm.get(signature):
             if entry.can_run_unchecked:  # the GPU gets on while the host checks the model
                 state, outputs = entry.state, self._selected(entry).run(tensors)
@@ -67,7 +68,7 @@ class PlanCache:
     def prepare(self, call: Call, device: torch.device | None = None) -> Entry:
         """The entry for a call, which is made if need be. It raises `NotOnePlan`."""
         with _compiling:
-            states, (_, signature) = self._present_states(), self._signature(call, device)
+            states, signature = self._present_states(), self._signature(call, device)
             for state in states:
                 if found := self._specialisation((signature, state.description)):
                     with for_any_mode():
@@ -75,7 +76,7 @@ class PlanCache:
                     break
             else:
                 entry = self._specialised(call, device)
-            self._warm[self._signature(call, device)[1]] = entry
+            self._warm[self._signature(call, device)] = entry
             entry.last_used, self.latest_plan = next(_ticks), entry.specialisation.plan
             self._evict()
             return entry
@@ -94,10 +95,8 @@ class PlanCache:
         with _compiling, for_any_mode():
             return [(s, weights_read(s, state, self._snapshot)) for _, s, state in self._present()]
 
-    def _signature(self, call: Call, device: Any) -> tuple[Sequence[Tensor], Hashable]:
-        tensors, signature = call_signature(*call)
-        getters = self._source.mode_getters
-        return tensors, (signature, device, getters and tuple([get() for get in getters]))
+    def _signature(self, call: Call, device: torch.device | None) -> Hashable:
+        return call_signature(*call, device, self._source.mode_getters)[1]
 
     def _selected(self, entry: Entry) -> Entry:
         if entry is not (previous := self._latest):
@@ -130,15 +129,13 @@ class PlanCache:
         return self._table.plan(key) or (entry.specialisation if entry else None)
 
     def _specialised(self, call: Call, device: torch.device | None) -> Entry:
-        def signature_of(call: Call) -> Hashable:
-            return self._signature(call, device)[1]
-
         def bind(specialisation: Specialisation, state: State) -> Entry:
             if specialisation.frozen:
                 self._snapshot.take()
             return self._new_entry(specialisation, state)
 
         shared = self._source, self._options, self._table, self._devices
+        signature_of = functools.partial(self._signature, device=device)
         key, entry = specialise(call, *shared, device, signature_of, bind)
         self._entries[key] = entry
         return entry
