@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 # PyTorch takes seconds to import, so each name is loaded when it is first used.
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("Compiled", "check", "compile", "explain", "load"), "fuser.api"),
     "Program": "fuser.frontends.program",
     "read": "fuser.frontends.read",
@@ -36,6 +36,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fuser' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -28,6 +28,10 @@ class Compiled(Wrapper):
 
     _session: Session
     _caller: Caller
+
+    if TYPE_CHECKING:  # it has the model's attributes too
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # it would trace fuser itself
@@ -116,7 +120,7 @@ class CompiledFunction(Compiled, nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return super().__getattr__(name)
+            return nn.Module.__getattr__(self, name)
         except AttributeError:
             if name.startswith("_") or inspect.getattr_static(Compiled, name, None):
                 raise

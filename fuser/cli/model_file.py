@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 import fuser
 from fuser.api.compiled import checked, prepare
 from fuser.cli.request import Request
+from fuser.compat.pytorch import pytree
 from fuser.errors import FuserError
 from fuser.frontends.checks import Outcome
 from fuser.frontends.program import Argument

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export.passes import move_to_device_pass
-from torch.utils import _pytree as pytree
 
 import fuser
 from fuser.cli.model_file import ModelFile
 from fuser.cli.request import Request, notify
+from fuser.compat.pytorch import pytree
 from fuser.frontends.checks import Outcome
 from fuser.frontends.formats import format_of
 from fuser.frontends.program import Argument, Program

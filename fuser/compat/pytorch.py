@@ -29,6 +29,7 @@ is_any_autocast_enabled, shares_storage = _C._is_any_autocast_enabled, _C._is_al
 tensor_of_symbols = torch._refs.tensor
 dict_version, TensorGuards = _C._dynamo.guards.dict_version, _C._dynamo.guards.TensorGuards
 without_function_modes = _C.DisableTorchFunction
+has_any_kernel, no_torch_function = _C._dispatch_has_kernel, _C._disabled_torch_function_impl
 function_mode_count = _C._len_torch_function_stack
 function_modes = torch.overrides._get_current_function_mode_stack
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
@@ -80,7 +81,7 @@ def parameter_names(op: OpOverload) -> list[str]:
 
 def overrides_ops(kind: Any) -> bool:
     """Whether a tensor class takes part in the calls on its instances. `Parameter` does not."""
-    is_silent = kind is Tensor or kind.__torch_function__ is _C._disabled_torch_function_impl
+    is_silent = kind is Tensor or kind.__torch_function__ is no_torch_function
     return not is_silent or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -104,7 +105,7 @@ def _tracing_lock() -> AbstractContextManager[object]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Tells libraries that they are being exported, so that they do not read tensors' values."""
-    flags = {"_is_compiling_flag": True, "_is_exporting_flag": True}
+    flags: dict[str, Any] = {"_is_compiling_flag": True, "_is_exporting_flag": True}
     with _tracing_lock(), mock.patch.multiple(torch.compiler, **flags):
         yield
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
+from fuser.compat.pytorch import OpOverload
 from fuser.ir.index import Shape
 
 # The type that autocast narrows to, for each kind of device on which it is on.
@@ -36,8 +36,8 @@ class Operand:
     number: int
 
 
-class Home(NamedTuple):
-    """Where an operand lay. Views, random ops and custom kernels all depend on that."""
+class OperandLayout(NamedTuple):
+    """An operand's strides and device, on which views, random ops and custom kernels depend."""
 
     strides: Shape
     device: torch.device
@@ -55,12 +55,12 @@ class OpCall:
     changed: tuple[int, ...] = ()
     autocast: Autocast = field(default_factory=dict)
     # With none, operands are taken, and results left, wherever they are.
-    homes: tuple[Home, ...] = ()
+    layouts: tuple[OperandLayout, ...] = ()
     device: torch.device | None = None
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        if self.homes:
-            tensors = tuple(_laid_out(*pair) for pair in zip(tensors, self.homes, strict=True))
+        if self.layouts:
+            tensors = tuple(_laid_out(*pair) for pair in zip(tensors, self.layouts, strict=True))
         results = self.results(self.op, *tensors)
         return [results[n].resolve_conj().resolve_neg().to(device=self.device) for n in self.kept]
 
@@ -87,7 +87,9 @@ def leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def _laid_out(tensor: Tensor, home: Home) -> Tensor:
-    if (tensor.stride(), tensor.device) == home:
+def _laid_out(tensor: Tensor, layout: OperandLayout) -> Tensor:
+    if (tensor.stride(), tensor.device) == layout:
         return tensor
-    return tensor.new_empty_strided(tensor.shape, home.strides, device=home.device).copy_(tensor)
+    return tensor.new_empty_strided(tensor.shape, layout.strides, device=layout.device).copy_(
+        tensor
+    )

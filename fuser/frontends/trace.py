@@ -94,7 +94,9 @@ class Trace:
                 f"its `{role}` is known only at run time, which is not supported",
                 remedy="It must be a constant, or follow from the inputs' shapes.",
             )
-        weights = {step: self.load(step) for step in steps if isinstance(step, Weight)}
+        weights: dict[Node, Tensor] = {
+            step: self.load(step) for step in steps if isinstance(step, Weight)
+        }
         return evaluate_nodes([node], weights)[0].flatten().tolist()
 
     def load(self, weight: Weight) -> Tensor:

@@ -185,9 +185,9 @@ class Inventory(Contents):
         self.mutables.append((mutable, path))
         self._on_mutable(mutable, path)
 
-    def _token(self, value: Any, path: Path, is_used: bool) -> Hashable:
+    def _token(self, value: Any, path: Path, is_used: bool) -> Any:
         """A value as it stands in its holder's facts. An object's own facts come later."""
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, PLAIN):
             return kind, value
         if issubclass(kind, float | complex | np.generic):  # -0.0 equals 0.0, and NaN nothing
@@ -202,8 +202,8 @@ class Inventory(Contents):
             return None
         return self.numbers[id(value)][0]
 
-    def _enter(self, value: Any, path: Path, is_used: bool) -> Hashable:
-        kind = type(value)
+    def _enter(self, value: Any, path: Path, is_used: bool) -> Any:
+        kind: Any = type(value)
 
         def tokens(items: Iterable[tuple[Any, Any]]) -> Hashable:
             return tuple((key, self._token(x, (*path, key), is_used)) for key, x in items)
@@ -221,8 +221,8 @@ class Inventory(Contents):
         if isinstance(value, _CONTAINERS):
             # A hook has a new key each time that it is registered.
             has_keys = isinstance(value, dict) and not str(path[-1:]).endswith("_hooks',)")
-            parts = list(dict.values(value) if isinstance(value, dict) else value)
-            items = tokens(zip(list(value) if has_keys else range(len(parts)), parts, strict=False))
+            held = list(dict.values(value) if isinstance(value, dict) else value)
+            items = tokens(zip(list(value) if has_keys else range(len(held)), held, strict=False))
             return kind, items, _is_trusted(kind) or self._object(value, path)
         if packages.is_mode_getter(value):
             self.mode_getters.append(value)
@@ -258,7 +258,8 @@ class Inventory(Contents):
         return layout, requires_grad, self._attributes(tags, path, Tensor)
 
     def _object(self, value: Any, path: Path) -> Hashable:
-        kind, table = type(value), getattr(value, "__dict__", None)
+        kind: Any = type(value)
+        table = getattr(value, "__dict__", None)
         self.objects.append(value)
         self.paths[id(value)] = path
         slots = (x for base in kind.__mro__ for x in vars(base).get("__slots__", ()))

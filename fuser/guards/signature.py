@@ -31,7 +31,7 @@ def call_signature(
     tensors: Any = (*args, *kwargs.values()) if kwargs else args
     kinds = set(map(type, tensors))
     if kinds == _TENSOR:
-        structure: Hashable = tuple(kwargs)
+        structure: Any = tuple(kwargs)
     elif kinds <= _FLAT:  # flattening costs several microseconds
         structure = tuple(kwargs), *[type(x) is Tensor or (type(x), x) for x in tensors]
         tensors = [x for x in tensors if type(x) is Tensor]
@@ -43,7 +43,7 @@ def call_signature(
         len(tensors) > 1 and len(set(map(id, tensors))) < len(tensors) and _repeats(tensors),
         device,
         modes(),
-        getters and tuple([get() for get in getters]),
+        tuple([get() for get in getters]) if getters else (),
         *[
             (t.shape, t.layout is _STRIDED and t.stride(), t.dtype, t.device, t.requires_grad)
             for t in tensors

@@ -91,7 +91,7 @@ class Flattened(list[Tensor]):
         return spec if position is None else (_Builder.argument, position, spec)
 
     def _parts(self, value: Any) -> Spec:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is list:
             return _Builder.sequence, list, *map(self._spec, value)
         if kind is dict:

@@ -22,4 +22,4 @@ def _described(node: Node) -> tuple[Hashable, ...]:
         data = node.data.reshape(-1).view(torch.uint8).numpy()
         return node.shape, node.dtype, hashlib.sha256(data.tobytes()).digest()
     call = repr(node.call.run) if isinstance(node, Opaque) else None
-    return type(node), node.shape, node.dtype, call, *format_attributes(node)
+    return type(node).__name__, node.shape, node.dtype, call, *format_attributes(node)

@@ -42,7 +42,7 @@ def test_modes_and_switches():
             assert torch.empty(0).is_cpu
             with pytorch.with_function_modes():
                 assert torch.empty(0).is_meta
-    assert pytorch.has_kernel("aten::mm", "AutocastCPU")
+    assert pytorch.has_kernel("aten::mm", "AutocastCPU") and pytorch.has_any_kernel("aten::mm")
     assert pytorch.fp32_precision("cuda", "matmul") == torch.backends.cuda.matmul.fp32_precision
     with pytorch.compiling():
         assert torch.compiler.is_compiling() and torch.compiler.is_exporting()

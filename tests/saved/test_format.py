@@ -98,7 +98,7 @@ SAVED = {
     index.Div: "inner by",
     index.Mod: "inner by",
     bounds.Bound: "index limit upper",
-    OpCall: "op arguments kept changed autocast homes device",
+    OpCall: "op arguments kept changed autocast layouts device",
     Capture: "graph weights rebuild result_strides writes hidden_inputs",
     Precision: "tf32_matmul tf32_conv fp16 fp8",
 }

@@ -3,8 +3,8 @@
 import functools
 
 import torch
-from torch._subclasses import FakeTensorMode
 
+from fuser.compat.pytorch import FakeTensorMode
 from fuser.frontends.aten.memory import Value
 from fuser.ir import ops
 from fuser.ir.nodes import Fill, Node, Origin, originating

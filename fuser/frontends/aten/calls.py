@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 from fuser.compat.pytorch import OpOverload
 from fuser.frontends.aten import exchanges
 from fuser.frontends.aten.memory import Value, dense_strides
-from fuser.frontends.fallbacks import Home, OpCall, Operand, leaves
+from fuser.frontends.fallbacks import OpCall, Operand, OperandLayout, leaves
 from fuser.ir.nodes import Node, Opaque, TorchCall
 
 # The norms update these in training, though their schemas do not say so.
@@ -83,9 +83,11 @@ class Call:
         self, reason: str, examples: Sequence[Tensor | None], device: torch.device
     ) -> list[Node | None]:
         """A node for each of `as_function`'s results that has an example."""
-        homes = tuple(Home(dense_strides(v.example), v.example.device) for v in self.operands)
+        layouts = tuple(
+            OperandLayout(dense_strides(v.example), v.example.device) for v in self.operands
+        )
         kept = tuple(n for n, example in enumerate(examples) if example is not None)
-        run = replace(self._as_data(), kept=kept, homes=homes, device=device)
+        run = replace(self._as_data(), kept=kept, layouts=layouts, device=device)
         communicates = self.op.namespace == exchanges.NAMESPACE
         call = TorchCall(self.name, "it calls other ranks" if communicates else reason, run)
         operands = tuple(value.read() for value in self.operands)

@@ -124,7 +124,8 @@ def _fill_caches(tracer: Tracer, changes: Values) -> bool:
     if any(isinstance(node, Input | Opaque) for node in graph):
         return False
     with torch.inference_mode(False), torch.no_grad():
-        values = stored.rebuild(evaluate(graph, [], stored.weights), stored.graph.inputs)
+        unread = [torch.empty(0)] * len(stored.graph.inputs)
+        values = stored.rebuild(evaluate(graph, [], stored.weights), unread)
         reals = {id(f): x.to(f.device, copy=True) for f, x in zip(fakes, values, strict=True)}
 
     def real(value: Any) -> Any:

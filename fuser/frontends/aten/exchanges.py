@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from fuser.compat.pytorch import pytree
 
 NAMESPACE = "fuser_distributed"
 

@@ -84,15 +84,15 @@ class Recorder(TorchDispatchMode):
         if autocast := self._inner_autocast(op, args, kwargs):
             with autocasting(autocast), self:
                 return op.decompose(*args, **kwargs)
-        operands = _map_tensors((args, kwargs), self.slot)
+        slots, named = _map_tensors((args, kwargs), self.slot)
         if torch.Tag.inplace_view in op.tags or any(p.is_out for p in op._schema.arguments):
-            for slot in Op(op, *operands, [], "").operands:  # whose shapes it may change
+            for slot in Op(op, slots, named, [], "").operands:  # whose shapes it may change
                 slot.example = slot.example.detach()
         with pytorch.enable_python_dispatcher() if self.fake_mode.shape_env else nullcontext():
             result = op(*args, **kwargs)
         if op._schema.is_mutable or not (args and result is args[0]):
             results = leaves(_map_tensors(result, self._new_slot)) if op._schema.returns else []
-            self.ops.append(Op(op, *operands, results, self._place()))
+            self.ops.append(Op(op, slots, named, results, self._place()))
         return result
 
     def _new_slot(self, fake: Tensor) -> Slot:

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from fuser.compat.export import deserialise, stored_dtype
+from fuser.compat.pytorch import pytree
 from fuser.errors import FuserError
 from fuser.frontends.pt2.checking import checked_program, unsafe
 from fuser.frontends.source import quoted

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from fuser.compat.pytorch import OpOverload
 from fuser.errors import FuserError
 from fuser.frontends.capture import Capture, can_be_returned
-from fuser.frontends.fallbacks import Home, OpCall, Operand
+from fuser.frontends.fallbacks import OpCall, Operand, OperandLayout
 from fuser.frontends.saved import schema
 from fuser.frontends.saved.container import require
 from fuser.frontends.saved.tensors import require_dense, require_sound
@@ -159,7 +159,9 @@ class Reader:
             kept=entry.kept,
             changed=entry.changed,
             autocast={kind: dtype_named(name) for kind, name in entry.autocast.items()},
-            homes=tuple(Home(h.strides, CPU if h.on_host else self._device) for h in entry.homes),
+            layouts=tuple(
+                OperandLayout(h.strides, CPU if h.on_host else self._device) for h in entry.homes
+            ),
             device=self._device,
         )
 

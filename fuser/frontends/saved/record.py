@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils import _pytree as pytree
+from fuser.compat.pytorch import pytree
 
 
 class Record(dict):

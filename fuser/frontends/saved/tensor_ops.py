@@ -6,8 +6,8 @@ from operator import attrgetter
 from pathlib import Path
 
 import torch
-from torch._ops import OpOverload
 
+from fuser.compat.pytorch import OpOverload, has_any_kernel
 from fuser.errors import FuserError
 from fuser.frontends.limits import BARRED_OPS
 from fuser.frontends.mil import torch_ops  # noqa: F401  (importing it registers its ops)
@@ -46,4 +46,4 @@ def _computes_tensors(op: OpOverload) -> bool:
     written = (p for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
     gives_tensors = any("Tensor" in str(p.type) for p in (*op._schema.returns, *written))
     # TorchScript's builtins are not in the dispatcher.
-    return gives_tensors and torch._C._dispatch_has_kernel(op.name())
+    return gives_tensors and has_any_kernel(op.name())

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fuser.compat.pytorch import no_torch_function
 from fuser.errors import FuserError
 from fuser.frontends.fallbacks import Autocast, Operand
 from fuser.frontends.saved import schema
@@ -29,7 +30,7 @@ _DEEPEST = 24
 class Placeholder(Tensor):
     """Stands for a tensor in what a capture's `rebuild` makes, and notes a move to the CPU."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
     slot: schema.Slot
 
     @classmethod

@@ -139,7 +139,7 @@ class Writer:
             autocast=encoded_autocast(run.autocast),
             homes=tuple(
                 schema.Home(strides=tuple(strides), on_host=is_host(device, self._device))
-                for strides, device in run.homes
+                for strides, device in run.layouts
             ),
         )
 
