@@ -23,6 +23,10 @@ class CudaError(RuntimeError):
     """An error status from the CUDA runtime."""
 
 
+def current_stream_handle(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 @functools.cache
 def _function(name: str) -> Any:
     """PyTorch has loaded the runtime with its symbols global."""
@@ -62,7 +66,7 @@ def capture(stream: torch.cuda.Stream, launch: Callable[[], None]) -> Handle:
 
 def launch_graph(executable: Handle, device_index: int) -> None:
     """On that device's current stream."""
-    _call("GraphLaunch", executable, Handle(torch._C._cuda_getCurrentRawStream(device_index)))
+    _call("GraphLaunch", executable, Handle(current_stream_handle(device_index)))
 
 
 def destroy_graph(executable: Handle) -> None:

@@ -17,7 +17,7 @@ from fuser.runtime.workspace import Workspace
 
 
 class Executable:
-    """It keeps alive the storage of every weight that it reads. Make it inside `building()`."""
+    """A schedule bound to one set of weights, which it keeps alive. Create it in `building()`."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Executable:
         self._backend, self._weights, self._strides = backend, weights, strides
         self._workspace = workspace or Workspace(backend.device)
         backend.load(schedule.kernels)  # which may take long, so other plans go on meanwhile
-        self._lasting = self._lasting_tensors(derived or DerivedWeights())
+        self._persistent = self._persistent_tensors(derived or DerivedWeights())
         checked = [g for step in schedule.generated for g in step.bundle if g.checked_gathers]
         flags = backend.host_flags(len(checked) + 1)
         self._flags, self._raised = dict(zip(checked, flags.split(1), strict=False)), flags.numpy()
@@ -69,11 +69,11 @@ class Executable:
                 self.finish()
                 yield step, placement.tensors
 
-    def vacate(self) -> None:
+    def release_arena(self) -> None:
         self._placement = None
 
     def finish(self) -> None:
-        """Waits for the latest call, which may yet raise a flag, before its memory is let go."""
+        """Waits for the latest call, which may yet raise a flag, before its memory is freed."""
         self._workspace.finish()
         self.raise_if_flagged()
 
@@ -89,7 +89,7 @@ class Executable:
         stream = self._workspace.stream
         if stream and stream not in self._streams:
             self._streams.add(stream)
-            for tensor in self._lasting.values():
+            for tensor in self._persistent.values():
                 tensor.record_stream(stream)
         self._placement = self._placement or self._placed(self._workspace.arena)
         results = self._placement(arguments)
@@ -107,9 +107,9 @@ class Executable:
     @torch.inference_mode(False)
     def _placed(self, arena: Tensor) -> Placement:
         flag = self._flags.__getitem__
-        return Placement(self.schedule, self._backend, arena, self._lasting, flag, self._strides)
+        return Placement(self.schedule, self._backend, arena, self._persistent, flag, self._strides)
 
-    def _lasting_tensors(self, derived: DerivedWeights) -> dict[Node, Tensor]:
+    def _persistent_tensors(self, derived: DerivedWeights) -> dict[Node, Tensor]:
         device, tensors = self._backend.device, dict[Node, Tensor]()
         for node in self.schedule.graph:
             if isinstance(node, Constant):

@@ -16,21 +16,24 @@ from fuser.runtime.schedule import Fallback, Generated, Schedule, Step
 
 
 class Placement:
-    """`lasting` has the tensors that are outside the arena, and `flag` each group's error flag."""
+    """A schedule's tensors and launches in one arena.
+
+    `persistent` has the tensors that are outside it, and `flag` gives each group's error flag.
+    """
 
     def __init__(
         self,
         schedule: Schedule,
         backend: Backend,
         arena: Tensor,
-        lasting: Mapping[Node, Tensor],
+        persistent: Mapping[Node, Tensor],
         flag: Callable[[Group], Tensor],
         strides: Sequence[Shape],
     ) -> None:
         self._schedule, self._backend, self._arena, self._flag = schedule, backend, arena, flag
         placed = schedule.arena.offsets.keys() | schedule.layout.aliases.keys()
         self.tensors = {node: self._in_arena(node) for node in schedule.graph if node in placed}
-        self.tensors |= lasting
+        self.tensors |= persistent
         self._actions = self.actions(enumerate(schedule.steps))
         slots = map(self.tensors.get, schedule.graph.inputs)
         self._loaders = [None if slot is None else loader(slot) for slot in slots]

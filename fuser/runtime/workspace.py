@@ -6,39 +6,43 @@ from typing import Protocol
 
 import torch
 
+from fuser.compat.cuda import current_stream_handle
+
 # Sizes that keep growing should seldom move the arena, since every plan is then recorded again.
 _HEADROOM = 1.5
 # It shrinks once the plans that needed most of it have gone.
 _MOST_SLACK = 4
 
 
-class Tenant(Protocol):
+class ArenaUser(Protocol):
+    """An executable, as its workspace sees it."""
+
     nbytes: int
 
-    def vacate(self) -> None:
-        """Lets go of all that points into the arena."""
+    def release_arena(self) -> None:
+        """Drops all that points into the arena."""
 
 
 class Workspace:
-    """Hold `lock` to use `arena`, or to call a method."""
+    """The arena of one model on one device. Hold `lock` to use `arena`, or to call a method."""
 
     def __init__(self, device: torch.device) -> None:
         self.lock, self.arena = threading.RLock(), _block(0, device)
         # Where the latest work in the arena was queued.
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         # Callers' own graphs read these plans' weights and constants, for as long as they last.
-        self.captured: set[Tenant] = set()
-        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self.captured: set[ArenaUser] = set()
+        self._users: weakref.WeakSet[ArenaUser] = weakref.WeakSet()
 
-    def admit(self, tenant: Tenant) -> None:
-        others, size, device = list(self._tenants), self.arena.nbytes, self.arena.device
-        self._tenants.add(tenant)
-        needed = max(each.nbytes for each in (tenant, *others))
+    def admit(self, user: ArenaUser) -> None:
+        others, size, device = list(self._users), self.arena.nbytes, self.arena.device
+        self._users.add(user)
+        needed = max(each.nbytes for each in (user, *others))
         if needed <= size <= needed * (_MOST_SLACK if others else 1):
             return
         self.finish()
         for other in others:
-            other.vacate()
+            other.release_arena()
         self.arena = _block(0, device)  # one arena at a time
         roomy = int(size * _HEADROOM) if others and needed > size else 0
         self.arena = _block(max(needed, roomy), device)
@@ -50,7 +54,7 @@ class Workspace:
         index = self.stream.device_index
         return (
             torch.cuda.current_device() == index
-            and torch._C._cuda_getCurrentRawStream(index) == self.stream.cuda_stream
+            and current_stream_handle(index) == self.stream.cuda_stream
         )
 
     def follow(self) -> None:

@@ -78,7 +78,7 @@ def test_frozen_plans_share_what_freezing_derived_until_a_refresh():
         fast.refresh()
         for x in inputs:
             assert_agrees(fast, model, x)
-        held = [{t.data_ptr() for t in b.executable._lasting.values()} for b in plans(fast)]
+        held = [{t.data_ptr() for t in b.executable._persistent.values()} for b in plans(fast)]
         assert fast.plan.schedule.derived and held == held[:1] * 3
 
 

@@ -159,6 +159,7 @@ def checked(x):
         lambda x: (x * 2, x.shape, x.numel()),
         lambda x: torch.stack([part.sum(0) for part in x.split(4)]),
         lambda x: x * int(x.shape[0] / 3) + max(x.shape[0], 8),
+        lambda x: x[x.shape[0] // 2, None] + x[None, x.shape[0] - 1, ..., x.shape[0] % 7],
         lambda x: x / len(x),
         lambda x: x * len(str(x.shape[0])),
     ],

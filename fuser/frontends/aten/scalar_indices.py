@@ -28,6 +28,8 @@ class ScalarIndices:
         """Runs `Tensor.__getitem__` or `Tensor.__setitem__`."""
         items = key if isinstance(key, tuple) else (key,)
         is_basic = all(_is_scalar(i) or not isinstance(i, Tensor | list | tuple) for i in items)
+        if is_basic and not any(map(_is_scalar, items)):
+            x, key = _without_symbols(x, items) or (x, key)
         if not is_basic or not any(map(_is_scalar, items)):
             return function(x, key, *value)
         vectors = tuple(i[None] if _is_scalar(i) else i for i in items)
@@ -52,6 +54,19 @@ class ScalarIndices:
                     remedy="Index with a vector of one element, as in x[step[None]].",
                 )
             viewed.update(*((n, sources[n]) for n in _storages(op.results) & sources.keys()))
+
+
+def _without_symbols(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]] | None:
+    """Selects by each symbolic index, which PyTorch's indexing would fix at its present value."""
+    for position, item in enumerate(items):
+        if isinstance(item, torch.SymInt):
+            before, after = items[:position], items[position + 1 :]
+            is_from_end = any(i is ... for i in before)
+            counted = after if is_from_end else before
+            axis = sum(not (i is None or isinstance(i, bool)) for i in counted)
+            x = x.select(-1 - axis if is_from_end else axis, item)
+            return _without_symbols(x, before + after) or (x, before + after)
+    return None
 
 
 def _storages(values: Sequence[Any]) -> set[int]:

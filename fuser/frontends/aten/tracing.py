@@ -150,7 +150,9 @@ def _input_names(call: Call) -> list[str]:
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return id(tensor), repr((tensor.shape, tensor.stride(), tensor.storage_offset()))
+    """As plain numbers, since comparing symbols would add conditions to the trace."""
+    numbers: Any = *tensor.shape, *tensor.stride(), tensor.storage_offset()
+    return id(tensor), *(n if isinstance(n, int) else n.node.hint for n in numbers)
 
 
 def _is_model_code(frame: FrameType) -> bool:
