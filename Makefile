@@ -21,9 +21,9 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-# What CI runs on the simulator, beside its self-test: every template, the tuner and replay.
-SIM_QUICK := tests/simulator $(addprefix tests/gpu/test_,$(addsuffix .py,\
-	slice templates replay tuning hazards specialised fuzz))
+# CI leaves out the whole models, and the sweep of configs: tests/gpu has each template too.
+SIM_QUICK := $(addprefix --ignore=tests/,\
+	gpu/test_pretrained.py gpu/test_workloads.py codegen/test_templates.py)
 
 .PHONY: test test-slow test-gpu test-sim test-sim-quick lint demo environments
 

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,7 +64,7 @@ def test_another_process_needs_no_code_and_no_export(device, path):
     logits = fast(*args, **kwargs).logits
     fast.save(path)
     torch.save((args, kwargs), path.with_name("call.pt"))
-    environment = os.environ | {"PYTHONPATH": str(Path(fuser.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", _ELSEWHERE], cwd=path.parent, env=environment, check=True)
     result, sources = torch.load(path.with_name("result.pt"))
     assert torch.equal(result, logits)
