@@ -3,6 +3,7 @@
 It needs no GPU. Run it with `python -m perf.host_backend`.
 """
 
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -31,14 +32,15 @@ def idle_run(executable: Executable, _: object) -> list[torch.Tensor]:
 def row(name: str) -> dict[str, object]:
     module, inputs = WORKLOADS[name].build("cpu")
 
-    def time_us(backend: Any) -> float:
-        torch.compiler.reset()
-        fast = torch.compile(module, backend=backend)
-        fast(*inputs)
-        return least_us(lambda: fast(*inputs))
-
+    torch.compiler.reset()
+    backends: list[Any] = [idle_backend, "fuser"]
+    calls = [partial(torch.compile(module, backend=backend), *inputs) for backend in backends]
     with mock.patch.object(Executable, "__call__", idle_run):
-        dynamo, both = time_us(idle_backend), time_us("fuser")
+        for call in calls:
+            call()
+        # In turns, so that both meet the same load on the machine.
+        rounds = [list(map(least_us, calls)) for _ in range(3)]
+    dynamo, both = map(min, zip(*rounds, strict=True))
     return {"workload": name, "Dynamo us": f"{dynamo:.0f}", "fuser us": f"{both - dynamo:.0f}"}
 
 
