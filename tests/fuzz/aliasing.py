@@ -160,6 +160,8 @@ def scatter(w):
     )
     if "index_put" in method and axis:
         raise Rejected
+    if "@" not in method and w.is_overlapping_windows(x):
+        raise Rejected  # eager's copy keeps the overlap, so its write shows in other windows too
     method = method.format(positions and w.leaf([count], long, positions))
     if "@" in method and w.chance(0.5):
         w.change(x, method.replace("@", "_"), kind)

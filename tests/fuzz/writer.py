@@ -161,6 +161,9 @@ class Writer:
         rounds_to = None if exact or kind is Kind.MOVES else dtype
         self.program.lines.append(Line(name, expression, rounds_to, kind is Kind.MULTIPLIES))
 
+    def is_overlapping_windows(self, name):
+        return all(self[name].stride()) and len(_addresses(self[name])) < self[name].numel()
+
     def shares_memory(self, first, second):
         return len({self[name].untyped_storage().data_ptr() for name in (first, second)}) == 1
 
