@@ -14,6 +14,7 @@ from fuser.api.compiled import Compiled, CompiledFunction, CompiledMethod
 from fuser.compat.pytorch import has_global_hooks, is_faking
 from fuser.guards.packages import is_library
 from fuser.guards.structure import tensors_in
+from fuser.specialise.cache import collected_plans
 from fuser.specialise.options import Options
 from fuser.specialise.source import Source
 
@@ -156,7 +157,12 @@ def _method(proxy: CompiledModule, method: Any) -> Callable[..., Any]:
             result = function(view, *args, **kwargs)
         if plans:
             session.plans = list(plans)
-        elif has_data and path is None and method.__name__[0] != "_" and tensors_in(result):
+        elif (
+            has_data
+            and collected_plans.get() is None
+            and method.__name__[0] != "_"
+            and tensors_in(result)
+        ):
             _warn_of_eager(function.__qualname__)
         return proxy if result is view else result if path is not None else _original(result)
 

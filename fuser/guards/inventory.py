@@ -98,7 +98,9 @@ class Contents:
     paths: dict[int, Path] = field(default_factory=dict)
     # Those with attributes, whose class may be swapped.
     objects: list[Any] = field(default_factory=list)
+    # Those whose code ran, and the others.
     functions: list[types.FunctionType] = field(default_factory=list)
+    idle_functions: list[types.FunctionType] = field(default_factory=list)
     # Those that `functools.lru_cache` wraps.
     memoised: list[Any] = field(default_factory=list)
     mode_getters: list[Callable[[], Hashable]] = field(default_factory=list)
@@ -288,6 +290,7 @@ class Inventory(Contents):
         if packages.is_trusted(module):
             return code, tuple(self._token(x, path, False) for x in _functions_in(cells))
         if self._codes is not None and code not in self._codes:
+            self.idle_functions.append(function)
             return code
         self.functions.append(function)
         items = [(name, Variable(cell, "cell_contents")) for name, cell in cells]

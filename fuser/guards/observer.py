@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,15 +71,14 @@ class Observer:
         if self._is_muted:
             return None
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        is_standard = packages.is_standard(module)
-        is_machinery = code.co_name == _DISPATCH or (is_standard and _is_for_pytorch(frame))
+        is_machinery = code.co_name == _DISPATCH or _is_for_pytorch(frame, module)
         if is_machinery or packages.is_ignored(module):
             self._is_muted, frame.f_trace_lines = True, False
             return self._until_return
         if any(code is each for each in _IMPURE) or packages.is_impure(module):
             raise Abort(NotOnePlan(f"the model calls {module}.{code.co_qualname}"))
         if packages.is_trusted(module):
-            if is_standard:  # a `UserDict`, say, gets to its own attributes
+            if packages.is_standard(module):  # a `UserDict`, say, gets to its own attributes
                 with without_function_modes():
                     self._inventory.name(code.co_names)
             return None
@@ -113,17 +113,21 @@ class Observer:
         for first, *rest in line.imports:
             imported = importlib.util.resolve_name(first, variables.get("__package__"))
             inventory.read(sys.modules, (imported, *rest))
-        if not _SEEDING.isdisjoint(names):
-            raise Abort(NotOnePlan("the model seeds a random generator"))
+        if not _SEEDING.isdisjoint(names) or (is_own and "Generator" in names):
+            raise Abort(NotOnePlan("the model makes or seeds a random generator"))
         if inventory.unguardable:
             raise Abort(NotOnePlan(f"the model uses {inventory.unguardable}, which no guard sees"))
 
 
-def _is_for_pytorch(frame: FrameType) -> bool:
+def _is_for_pytorch(frame: FrameType, module: str | None) -> bool:
     """Whether PyTorch's own machinery has called this function, to format a message, say."""
-    caller = frame.f_back.f_globals.get("__name__") if frame.f_back else None
-    is_torch = packages.package_of(caller) == "torch" and packages.is_trusted(caller)
-    return is_torch and not packages.is_trusted(frame.f_globals.get("__name__"))
+    if packages.is_trusted(module) or not (
+        packages.is_standard(module) or packages.is_impure(module)
+    ):
+        return False
+    callers = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame.f_back))
+    caller = next((name for name in callers if not packages.is_standard(name)), None)
+    return packages.package_of(caller) == "torch" and packages.is_trusted(caller)
 
 
 def _is_own(module: str | None) -> bool:

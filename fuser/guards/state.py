@@ -72,6 +72,7 @@ class Guards(State):
         self._containers = [x for each in containers for x in (each, _SEPARATOR)]
         self._functions, self._objects = found.functions, found.objects
         self._codes = list(map(_code_of, self._functions))
+        self._idle = [(function, function.__code__) for function in found.idle_functions]
         self._with_defaults = list(filter(_defaults_of, self._functions))
         self._held, self._classes = self._members(), list(map(type, self._objects))
         self._arrays = _only(mutables, ARRAYS)
@@ -93,6 +94,10 @@ class Guards(State):
             and (self._guard.check(*self.tensors) or self._has_same_types())
             and (not self._arrays or self._bytes == list(map(_bytes_of, self._arrays)))
         )
+
+    def is_exact(self) -> bool:
+        """Whether the description holds too. It covers code that no plan of this state runs."""
+        return self.check() and all(function.__code__ is code for function, code in self._idle)
 
     def _members(self) -> list[Any]:
         members = gc.get_referents(*self._containers)

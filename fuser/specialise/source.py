@@ -156,7 +156,7 @@ class Model(Source):
         return state
 
     def _state_in(self, scope: Scope) -> Guards:
-        if not ((guards := self._guards.get(scope)) and guards.check()):
+        if not ((guards := self._guards.get(scope)) and guards.is_exact()):
             guards = self._guards[scope] = Guards(self.model, scope)
         return guards
 

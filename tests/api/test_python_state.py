@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fuser
 
@@ -146,6 +147,7 @@ GAIN, LOCAL = contextvars.ContextVar("gain", default=1.0), threading.local()
         lambda x: x * sys.stdout.write("called"),
         lambda x: threading.Thread(target=print).start() or x,
         lambda x: x if x.grad is None else x.grad,
+        lambda x: x * torch.rand(3, generator=torch.Generator()),
         lambda x: x * x.data_ptr(),
         lambda x: x * len(os.listdir()),
         lambda x: x * len(list(os.environ)),
@@ -155,6 +157,11 @@ def test_what_no_guard_can_see_is_not_one_plan(function, capsys):
     with pytest.raises(fuser.FuserError):
         fuser.compile(function, fullgraph=True)(torch.ones(3))
     assert (CALLS, capsys.readouterr().out) == (0, "")
+
+
+def test_a_checkpoint_is_one_plan():
+    fast = fuser.compile(lambda x: checkpoint(torch.neg, x, use_reentrant=False), fullgraph=True)
+    assert fast(torch.ones(())) == -1
 
 
 def test_a_line_that_does_not_run_does_no_harm():
@@ -219,8 +226,10 @@ class Doubled(Shifting):
 def swapped(owner, name, value):
     old = getattr(owner, name)
     setattr(owner, name, value)
-    yield
-    setattr(owner, name, old)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old)
 
 
 CHANGES = {

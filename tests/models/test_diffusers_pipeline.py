@@ -75,13 +75,11 @@ def test_the_pipeline_still_knows_its_unet(pipeline, device):
     assert isinstance(fast := pipeline.components["unet"], fuser.Compiled)
     assert (fast.config, fast.dtype, fast.device) == (unet.config, torch.float32, device)
     assert pipeline.device == device
-    assert fast._load_ip_adapter_weights == unet._load_ip_adapter_weights  # loaders call these
+    assert fast.attn_processors == unet.attn_processors  # loaders use these
     assert pipeline.to(torch.float64).unet.dtype == unet.dtype == torch.float64
 
 
-def test_it_can_be_saved_once_its_own_unet_is_put_back(pipeline, tmp_path):
-    unet = pipeline.unet
+def test_it_is_saved_with_its_compiled_unet(pipeline, tmp_path):
     accelerate(pipeline)
-    pipeline.unet = unet
     pipeline.save_pretrained(tmp_path)
     assert (tmp_path / "unet" / "config.json").exists()

@@ -89,7 +89,8 @@ def test_it_asks_for_all_that_it_imports():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     asked = {name.removesuffix("-rocm") for name in requirements()}
-    assert imported - sys.stdlib_module_names - {"fuser"} <= asked
+    from_the_onnx_extra = {"onnx", "google"}  # the second is its protobuf
+    assert imported - sys.stdlib_module_names - {"fuser"} - from_the_onnx_extra <= asked
 
 
 def test_importing_it_and_every_help_load_nothing_heavy():

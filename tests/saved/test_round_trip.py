@@ -163,8 +163,7 @@ def test_arguments_may_come_in_any_order_way_or_strides(device, reloaded):
     expected, _ = fast(a, b.clone(), extras={"gain": gain, "shifts": [shift]}, power=2)
     loaded, changed = reloaded(fast), b.t().contiguous().t()
     extras = SimpleNamespace(shifts=(shift,), gain=gain)
-    with pytest.raises(fuser.FuserError, match="tuples, lists"):
-        loaded(a, b, extras=extras, power=2)
+    assert_same_bits(loaded(a, b.clone(), extras=extras, power=2)[0], expected)
     result, same = loaded(power=2, extras=vars(extras), b=changed, a=a)
     assert_same_bits(result, expected)
     assert same is a and torch.equal(changed, b + 1)

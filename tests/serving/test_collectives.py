@@ -316,9 +316,9 @@ def refusal(name):
         "is_completed": lambda: lambda x: dist.all_reduce(x, async_op=True).is_completed(),
     }
     with pytest.raises(fuser.FuserError, match=name):
-        fuser.compile(models[name]())(shard(0))
+        fuser.compile(models[name](), fullgraph=True)(shard(0))
 
 
 @pytest.mark.parametrize("name", ["DTensor", "names no source", "is_completed"])
-def test_what_cannot_be_traced_is_refused(name, on_each_rank):
+def test_what_cannot_be_traced_is_not_one_plan(name, on_each_rank):
     on_each_rank(refusal, name)

@@ -71,9 +71,9 @@ class Tracer:
                     result = self._model(*args, **kwargs)
                 flat = Flattened(result, before, self.inventory.numbers)
                 outputs = list(map(self.recorder.slot, self._fakes.faked([*flat, *token])))
-                self._fakes.require_same_layouts()
-                self._fakes.scalar_indices.require_unchanged(self.recorder.ops[start:])
                 after, is_left_learning = Flattened(call), torch.is_grad_enabled()
+            self._fakes.require_same_layouts()
+            self._fakes.scalar_indices.require_unchanged(self.recorder.ops[start:])
         except (Exception, Abort) as error:
             raise self._explained(error) from error
         if (after.spec, list(map(_layout, after))) != (before.spec, layouts):
