@@ -113,7 +113,7 @@ def test_the_command_passes_a_right_program():
 
 
 def test_the_command_names_the_line_of_a_fault(plant, tmp_path):
-    plant("tl.exp2(", "tl.exp(")
+    plant("= fast_exp2(", "= tl.exp(")
     done = command(FIXTURES / "attention_2022.mlir", "--reproducer", tmp_path)
     assert done.exit_code == 1
     assert "attention_2022.mlir:" in done.stdout.partition("the first to depart")[2]

@@ -119,7 +119,6 @@ def llama():
 
 
 @pytest.mark.parametrize("cache", ["static", pytest.param("dynamic", marks=pytest.mark.slow)])
-@pytest.mark.slow
 def test_generate(llama, cache):
     fast, ids = fuser.compile(llama), torch.tensor([[3, 4, 5]])
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache}

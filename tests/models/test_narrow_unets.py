@@ -11,7 +11,9 @@ from perf.workloads import NARROW_UNETS, seeded
 @pytest.mark.parametrize(
     "size", [(8, 24), pytest.param((16, 16), marks=pytest.mark.slow)], ids=["oblong", "square"]
 )
-@pytest.mark.parametrize("name", NARROW_UNETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "sd15_unet")) for n in NARROW_UNETS]
+)
 def test_it_matches_eager_with_no_fallbacks(name, size):
     model, inputs = seeded(partial(NARROW_UNETS[name], *size), "cpu", torch.float32)
     fast = fuser.compile(model)

@@ -39,7 +39,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow_on_cpu] * ("MiniLM" not in n)) for n in MODELS]
+)
 @torch.no_grad()
 def test_it_matches_eager_with_no_fallbacks(name, monkeypatch):
     # Checking each access is for small cases: here it would take most of the time.

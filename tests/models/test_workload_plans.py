@@ -12,7 +12,17 @@ WITHOUT_SPILLS = "sm90", "gfx942", "gfx950"
 ALWAYS_BUILT = [("tiny_classifier", target) for target in ("sm80", *WITHOUT_SPILLS)]
 
 
-@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if each.peer_launches])
+LARGE = ("sdxl_unet", "v_diffusion_tf32", "mobilebert_tf32")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in LARGE))
+        for name, each in WORKLOADS.items()
+        if each.peer_launches
+    ],
+)
 def test_it_plans_tightly_with_no_fallbacks(name):
     exported = Exported(WORKLOADS[name].build("meta"))
     for freeze in (False, True):
