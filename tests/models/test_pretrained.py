@@ -40,7 +40,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow_on_cpu] * ("MiniLM" not in n)) for n in MODELS]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("MiniLM" not in n)) for n in MODELS]
 )
 @torch.no_grad()
 def test_it_matches_eager_with_no_fallbacks(name, monkeypatch):
