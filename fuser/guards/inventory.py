@@ -294,7 +294,9 @@ class Inventory(Contents):
             return code
         self.functions.append(function)
         items = [(name, Variable(cell, "cell_contents")) for name, cell in cells]
-        items += ((name, Variable(vars(function), name)) for name in list(vars(function)))
+        if not packages.is_library(module) or vars(function):
+            self._note(vars(function), path)
+        items += vars(function).copy().items()
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         return code, self._attributes(items, (), type(None)), self._token(defaults, path, False)
 

@@ -24,7 +24,10 @@ _ATTRIBUTES = {
 }
 _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"}
 # With these, code can get to an attribute that it does not name.
-_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "deepcopy"}
+_REFLECTION = {
+    *("getattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller"),
+    *("asdict", "astuple", "deepcopy"),
+}
 _SEEDING = {"manual_seed", "manual_seed_all"}
 _ENVIRON: Any = os.environ
 _GETENV = type(_ENVIRON).__getitem__.__code__

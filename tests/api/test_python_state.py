@@ -126,6 +126,11 @@ def counted_in_a_global(x):
     return x
 
 
+def keeps_its_argument(x):
+    keeps_its_argument.last = x
+    return x + 1
+
+
 def imports_a_clock(x):
     import datetime
 
@@ -139,6 +144,7 @@ GAIN, LOCAL = contextvars.ContextVar("gain", default=1.0), threading.local()
     "function",
     [
         counted_in_a_global,
+        keeps_its_argument,
         imports_a_clock,
         lambda x: x * time.time(),
         lambda x: x * GAIN.get(),
