@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from fuser.collector import collector_paused
 from fuser.compat.pytorch import without_function_modes
 from fuser.errors import NotOnePlan
 from fuser.guards import packages
@@ -63,12 +64,16 @@ class Observer:
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        previous, self._is_muted = sys.gettrace(), False
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
+        previous, tracer, self._is_muted = sys.gettrace(), self._on_call, False
+        # The collector would run other objects' finalisers here, as if the model had.
+        with collector_paused():
+            sys.settrace(tracer)
+            try:
+                yield
+                if sys.gettrace() is not tracer:  # Python removes a tracer that has raised
+                    raise NotOnePlan("the model has an impure step inside a bare `except`")
+            finally:
+                sys.settrace(previous)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._is_muted:

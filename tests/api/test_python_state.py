@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fuser
+from fuser.guards.observer import Observer
 
 CALLS = 0
 
@@ -131,6 +132,12 @@ def keeps_its_argument(x):
     return x + 1
 
 
+def catches_everything(x):
+    with contextlib.suppress(BaseException):
+        return x * time.time()
+    return x
+
+
 def imports_a_clock(x):
     import datetime
 
@@ -145,6 +152,7 @@ GAIN, LOCAL = contextvars.ContextVar("gain", default=1.0), threading.local()
     [
         counted_in_a_global,
         keeps_its_argument,
+        catches_everything,
         imports_a_clock,
         lambda x: x * time.time(),
         lambda x: x * GAIN.get(),
@@ -163,6 +171,28 @@ def test_what_no_guard_can_see_is_not_one_plan(function, capsys):
     with pytest.raises(fuser.FuserError):
         fuser.compile(function, fullgraph=True)(torch.ones(3))
     assert (CALLS, capsys.readouterr().out) == (0, "")
+
+
+def test_other_objects_finalisers_are_no_part_of_a_trace():
+    class Garbage:
+        def __del__(self):
+            time.time()
+
+    def function(x):
+        return x + len([[] for _ in range(10_000)])  # enough for the collector to start
+
+    fast = fuser.compile(function, fullgraph=True)
+    with mock.patch.object(Observer, "observing", autospec=True, side_effect=leaving(Garbage)):
+        assert fast(torch.zeros(())) == 10_000
+
+
+def leaving(kind, observing=Observer.observing):
+    def observed(observer):
+        garbage = kind()
+        garbage.cycle = garbage
+        return observing(observer)
+
+    return observed
 
 
 def test_a_checkpoint_is_one_plan():
