@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fuser.errors import FuserError, NotOnePlan
+from fuser.guards.inventory import Scope
 from fuser.guards.signature import Call, call_signature
+from fuser.guards.state import Guards
 from fuser.report.plan import Plan
 from fuser.specialise.cache import PlanCache, collected_plans
+from fuser.specialise.devices import device_for
 from fuser.specialise.failures import wrap_error
 from fuser.specialise.options import Options
 from fuser.specialise.snapshot import Snapshot
@@ -118,8 +121,13 @@ class Caller:
         session, kind = self._session, self._kind(call)
         if self._hand_over is None:
             self._hand_over = HandOver(self.source.model, session.options, session.snapshot)
-        with session.collecting() as plans:
-            result = self._hand_over(*call)
+        try:
+            with session.collecting() as plans:
+                result = self._hand_over(*call)
+        except FuserError:
+            # Mixed devices are the commonest cause, and this names the tensors.
+            device_for(call_signature(*call)[0], Guards(self.source.model, Scope()), None)
+            raise
         # Only now is it known that the call itself was not at fault.
         session.plans = list(plans)
         self._handed[kind] += 1
