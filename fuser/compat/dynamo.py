@@ -48,7 +48,7 @@ _CODE_OF = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 @contextlib.contextmanager
 def fake_mode() -> Iterator[FakeTensorMode]:
     """A fake mode with the symbols of the frame being compiled. It adds to that frame's guards."""
-    symbols = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    symbols: Any = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
     with symbols.ignore_fresh_unbacked_symbols():
         yield FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols)
 
@@ -62,7 +62,7 @@ def is_static(node: fx.Node) -> bool:
 
 def use_plain_functions(node: Any) -> None:
     """Respells a call that fake tensors cannot run, or that only wraps a subgraph."""
-    if node.target is torch._C._autograd._get_data_attr:
+    if node.target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
         node.target, node.args = getattr, (*node.args, "data")
     elif isinstance(node.target, HigherOrderOperator) and node.target.__name__ in _REGIONS:
         body = node.graph.owning_module.get_submodule(node.args[0].target)
@@ -97,7 +97,7 @@ def compile_strictly(function: Any, backend: Any, admits: Callable[[CodeType, An
 class _CodeGuard:
     """A guard on the functions that a frame inlined, and on the tables that they were found in."""
 
-    def __init__(self, functions: set[FunctionType], classes: set[type]) -> None:
+    def __init__(self, functions: set[Any], classes: set[type]) -> None:
         bases = {base for cls in (*classes, torch.Tensor) for base in cls.__mro__}
         self._tables = [gc.get_referents(vars(base))[0] for base in bases]
         self._tables += vars(torch), vars(torch.nn.functional)
@@ -122,7 +122,7 @@ class _CodeGuard:
 
 def _convert_strictly(convert: Callable[..., Any], frame: Any, *args: Any) -> Any:
     """Converts a frame with `_STRICT_CONFIG`, and with patches that add the missing guards."""
-    functions: set[FunctionType] = set()
+    functions: set[Any] = set()
     classes: set[type] = set()
 
     def inline(original: Any, tx: Any, function: Any, given: Any, *rest: Any, **more: Any) -> Any:
@@ -134,7 +134,7 @@ def _convert_strictly(convert: Callable[..., Any], frame: Any, *args: Any) -> An
     # After a graph break, Dynamo would leave PyTorch's own layers in eager.
     is_layer = frame.f_globals.get("__package__") == "torch.nn.modules"
     forced = frame.f_code if is_layer and "forward" in frame.f_code.co_name else None
-    patches = [
+    patches: list[tuple[Any, str, Callable[..., Any]]] = [
         (trace_rules, "check", lambda usual, x, *a, **k: x is not forced and usual(x, *a, **k)),
         (symbolic_convert.InliningInstructionTranslator, "build_inline_tracer", inline),
         # Globals of the standard library get no guards, and `os.getenv` reads one.
