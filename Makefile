@@ -21,9 +21,9 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-# CI leaves out the whole models, and the sweep of configs: tests/gpu has each template too.
-SIM_QUICK := $(addprefix --ignore=tests/,\
-	gpu/test_pretrained.py gpu/test_workloads.py codegen/test_templates.py)
+# CI's part: the self-test, every template, the tuner and replay.
+SIM_QUICK := tests/simulator tests/api tests/runtime tests/tuning/test_on_gpu.py \
+	$(patsubst %,tests/gpu/test_%.py,slice templates specialised tuning replay hazards fuzz)
 
 .PHONY: test test-slow test-gpu test-sim test-sim-quick lint demo environments
 
