@@ -362,3 +362,11 @@ def test_after_a_hand_over_weights_stay_frozen_and_backward_raises():
     assert fast.plan in fast.plans
     with pytest.raises(fuser.FuserError, match="for inference"):
         result.sum().backward()
+
+
+def test_a_scatter_into_overlapping_windows_is_left_to_pytorch():
+    def function(x):
+        return (x * 2).unfold(0, 3, 1).select_scatter(x[:3] + 9, 0, 1) + 1
+
+    x = torch.arange(6.0)
+    torch.testing.assert_close(fuser.compile(function)(x), function(x))

@@ -38,6 +38,7 @@ from fuser.ir.scalar import DTYPES
 Examples = Sequence[Tensor | None]
 Results = list[Node | None]
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_VIEW_SCATTERS = ("aten.slice_scatter", "aten.select_scatter", "aten.diagonal_scatter")
 # Unrolled, these would be several kernels for each step of the sequence.
 _RECURRENT = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
 
@@ -102,6 +103,8 @@ class Importer:
                 _require_static(call, example)
         if call.name.startswith("aten._foreach"):
             _require_apart(call)
+        if call.name in _VIEW_SCATTERS and call.operands[0].layout.interleaves:
+            raise FuserError(f"{call.name} copies a tensor whose elements overlap, overlap and all")
         nodes = self._nodes(call, examples)
         for value, node in zip(call.changed, nodes[len(examples) :], strict=True):
             assert node is not None
