@@ -77,6 +77,7 @@ def shortcuts_on_the_simulator(request):
     tuning = request.node.get_closest_marker("default_tuning")
     with pytest.MonkeyPatch.context() as monkeypatch:
         shortcuts.repeat_less(monkeypatch)
+        shortcuts.hide_the_simulator(monkeypatch)
         if not (tuning and tuning.kwargs.get("budget", True)):
             shortcuts.lift_the_budget(monkeypatch)
         if not tuning:

@@ -150,6 +150,8 @@ class ScalarPrinter(Printer):
         in_range = f"({b} >= 0) & ({b} < {bits})"
         zero = f"{self.language}.zeros((), {triton_type(dtype)})"
         sign_only = zero if dtype in UNSIGNED else f"{a} >> {bits - 1}"
+        # A GPU's quotient by zero is anything, so it could not be verified against the reference.
+        divisor = f"({b} + ({b} == 0).to({triton_type(dtype)}))"
         return {
             "neg": f"{zero} - {a}",
             "abs": f"tl.abs({a})",
@@ -157,8 +159,8 @@ class ScalarPrinter(Printer):
             "not": f"{a} ^ {self.typed(literal(highest(dtype), dtype))}"
             if dtype in UNSIGNED
             else f"~{a}",
-            "div": f"{a} // {b}",
-            "rem": f"{a} % {b}",
+            "div": f"{a} // {divisor}",
+            "rem": f"{a} - {a} // {divisor} * {b}",
             "shl": f"tl.where({in_range}, {a} << {b}, {zero})",
             "shr": f"tl.where({in_range}, {a} >> {b}, {sign_only})",
         }[op]

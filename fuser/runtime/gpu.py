@@ -28,7 +28,7 @@ class Gpu(Backend):
     """The backend for CUDA and ROCm devices."""
 
     def __init__(self, device: torch.device, target: Target) -> None:
-        super().__init__(device, target)
+        super().__init__(torch.empty(0, device=device).device, target)  # with its index
         self._binaries: dict[str, Binary] = {}
         self._loaded: dict[tuple[str, bool], CompiledKernel] = {}
 

@@ -20,6 +20,12 @@ def repeat_less(monkeypatch):
         monkeypatch.setattr(name, count)
 
 
+def hide_the_simulator(monkeypatch):
+    """PyTorch's CUDA ops are Python here, which a trace would take for the model's own."""
+    ignored = import_module("fuser.guards.packages")._IGNORED
+    monkeypatch.setattr("fuser.guards.packages._IGNORED", {*ignored, "simulated_ops", "host_ops"})
+
+
 def lift_the_budget(monkeypatch):
     """It would be spent on simulating."""
     _change_default_effort(monkeypatch, seconds=3600)
