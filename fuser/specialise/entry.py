@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fuser.errors import FuserError
@@ -96,9 +95,7 @@ class Entry:
         return self.executable([*tensors, *self.hidden] if self.hidden else tensors)
 
     def result(self, outputs: list[Tensor], tensors: Sequence[Tensor]) -> Any:
-        if torch.is_grad_enabled():
-            outputs = self._history.attached(outputs, tensors)
-        return self._capture.rebuild(outputs, tensors)
+        return self._capture.rebuild(self._history.attached(outputs, tensors), tensors)
 
     def _executable(self, schedule: Schedule) -> Executable:
         backend, strides = self.specialisation.backend, self._capture.result_strides

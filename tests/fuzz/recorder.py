@@ -1,6 +1,6 @@
 """Captures a program by recording its ATen calls as eager runs them.
 
-It feeds the same importer as `torch.export` does, at a small part of the cost.
+It feeds the same importer as the tracer does, at a small part of the cost.
 """
 
 import torch
